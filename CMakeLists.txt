@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+project(fp8serve VERSION 0.1.0 LANGUAGES C CXX
+  DESCRIPTION "A gRPC service that runs transformer layers in FP8")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+option(FP8SERVE_TESTS "Build the tests" ON)
+option(FP8SERVE_CUDA "Build the CUDA back end if nvcc is found" ON)
+option(FP8SERVE_WERROR "Treat compiler warnings as errors" OFF)
+set(FP8SERVE_SANITIZE "" CACHE STRING "Value of -fsanitize=, such as address,undefined or thread")
+set(FP8SERVE_NO_UNITY "" CACHE STRING "Targets to compile file by file, for quick rebuilds")
+
+include(cmake/targets.cmake)
+include(cmake/dependencies.cmake)
+
+add_subdirectory(kernels)
+add_subdirectory(engine)
+add_subdirectory(server)
+
+if(FP8SERVE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

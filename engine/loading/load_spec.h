@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/host_tensor.h"
+#include "engine/model_options.h"
+#include "engine/model_spec.h"
+
+namespace fp8serve {
+
+// The folder of `model`: a path, or a Hub id that is in the Hugging Face cache.
+absl::StatusOr<std::filesystem::path> FindModelFolder(std::string_view model);
+
+// Reads the folder's options, config and tensor headers. The result keeps the files open.
+absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder,
+                                        const ModelOptions& defaults);
+
+// The same for a checkpoint in memory, given the text of its config.json.
+absl::StatusOr<ModelSpec> MakeModelSpec(std::string_view config, std::vector<HostTensor> tensors,
+                                        const ModelOptions& options);
+
+}  // namespace fp8serve

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+
+namespace fp8serve {
+
+struct CpuOptions {
+  int threads = 0;              // 0: one for each CPU that the process may run on
+  std::string instruction_set;  // one of CpuInstructionSets(); empty: the best
+};
+
+// Those that this build and this CPU share, best first.
+std::vector<std::string> CpuInstructionSets();
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuOptions& options);
+
+}  // namespace fp8serve
