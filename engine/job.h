@@ -18,6 +18,11 @@ enum class InputKind { kHiddenStates, kInputIds, kInputsEmbeds };
 
 enum class OutputKind { kOutput, kLayernormOutput, kLastHiddenState, kEmbedding, kLogits };
 
+// Whether the output has a row for each sequence, not for each token.
+constexpr bool IsPooled(OutputKind output) {
+  return output == OutputKind::kEmbedding || output == OutputKind::kLogits;
+}
+
 // What a request asks to have computed. Requests with equal keys can share a step.
 struct BatchKey {
   DType dtype = DType::kFp32;
@@ -34,7 +39,8 @@ struct BatchKey {
 // A request that Model::Admit has checked.
 struct Job {
   BatchKey key;
-  int64_t tokens = 0;  // unmasked
+  int64_t tokens = 0;         // unmasked
+  int64_t padded_tokens = 0;  // with the masked ones, which take room in the response
 
   // Optional, and asked before each step: anything but OK ends the job with that status.
   std::function<absl::Status()> check_abandoned;

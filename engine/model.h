@@ -12,6 +12,7 @@
 #include "engine/model_options.h"
 #include "engine/model_spec.h"
 #include "engine/request.h"
+#include "engine/scaling/scaling_control.h"
 #include "kernels/activation.h"
 #include "kernels/backend.h"
 
@@ -28,6 +29,9 @@ struct ModelDescription {
   std::string model_type;
   int64_t hidden_size = 0;
   Recipe recipe = Recipe::kDelayed;
+  ScalingOptions scaling;
+  // A hash of all stored values, their dtypes and shapes, and the layers' settings.
+  std::string fingerprint;
   std::vector<Activation> layer_activations;
   std::vector<ParameterInfo> parameters;
   std::vector<std::string> adapters;
@@ -61,7 +65,7 @@ class Model {
   // against the CPU on the operations that this model uses.
   static absl::StatusOr<std::unique_ptr<Model>> Load(
       const ModelSpec& spec, std::span<const std::shared_ptr<Device>> devices,
-      RuntimeOptions options);
+      const RuntimeOptions& options);
 
   virtual ~Model() = default;
 
@@ -81,6 +85,9 @@ class Model {
 
   // Reflects every job that has its result. Never waits for a step.
   virtual std::vector<SlotReport> Slots() const = 0;
+
+  // Null if no activation is cast to FP8.
+  virtual ScalingControl* scaling() { return nullptr; }
 };
 
 // Admit and Run for one request.

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "engine/layers/norm.h"
+#include "engine/layers/projection.h"
+#include "engine/model_spec.h"
+
+namespace fp8serve {
+
+// out(attend(qkv(norm(x)))), where a post-norm layer has no norm.
+class SelfAttention {
+ public:
+  // `prefix` starts the slots' names: "layers.3.".
+  static absl::StatusOr<SelfAttention> Load(const std::optional<NormSpec>& norm,
+                                            const AttentionSpec& spec, const std::string& prefix,
+                                            LoadContext& context);
+
+  bool computes_in_fp32() const { return qkv_.computes_in_fp32() || out_.computes_in_fp32(); }
+
+  Value Apply(StepBuilder& step, const Value& input) const;
+  // Adds the result to `input`, in place.
+  Value ApplyOnto(StepBuilder& step, const Value& input) const;
+
+ private:
+  absl::Status LoadRelativeBias(const RelativeBiasSpec& spec, DeviceStore& store);
+  Projected ProjectQkv(StepBuilder& step, const Value& input) const;
+  void Rotate(StepBuilder& step, const Matrix& heads, const std::optional<Norm>& norm,
+              const FaultCodes& faults) const;
+  Operand Attend(StepBuilder& step, const Value& input) const;
+
+  std::optional<Norm> norm_;
+  Projection qkv_;
+  Projection out_;
+  std::optional<Norm> query_norm_;
+  std::optional<Norm> key_norm_;
+  PerDType<const float*> relative_bias_;
+  // With the fields that do not depend on the step.
+  RotateOp rotate_;
+  AttendOp attend_;
+};
+
+}  // namespace fp8serve

@@ -1,0 +1,103 @@
+#include "engine/layers/device_store.h"
+
+#include <xxhash.h>
+
+#include <utility>
+
+#include "kernels/cpu/host_arrays.h"
+#include "kernels/float_formats.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+
+float RoundToDType(float value, DType dtype) {
+  return VisitComputeType(dtype, [value]<class T>(T) { return ToFloat(FromFloat<T>(value)); });
+}
+
+absl::StatusOr<PerDType<std::vector<float>>> ReadForEachDType(const VectorSpec& spec) {
+  ASSIGN_OR_RETURN(const std::vector<float> stored, spec.read());
+  PerDType<std::vector<float>> values;
+  for (const DType dtype : kComputeDTypes) {
+    values[dtype] = stored;
+    if (spec.computes_in_fp32) continue;
+    for (float& value : values[dtype]) value = RoundToDType(value, dtype);
+  }
+  return values;
+}
+
+void DeviceStore::Hash(const HostMatrix& matrix) {
+  const int64_t layout[] = {static_cast<int64_t>(matrix.dtype), matrix.rows, matrix.columns,
+                            matrix.block_rows, matrix.block_columns};
+  hash_ = XXH3_64bits_withSeed(layout, sizeof(layout), hash_);
+  hash_ = XXH3_64bits_withSeed(matrix.data.data(), matrix.data.size(), hash_);
+  hash_ = XXH3_64bits_withSeed(matrix.scales.data(), matrix.scales.size() * sizeof(float), hash_);
+}
+
+absl::StatusOr<void*> DeviceStore::AllocateZeroed(int64_t bytes) {
+  constexpr int64_t kSharedBufferBytes = 256 << 10;
+  bytes = RoundUp(bytes, 256);
+  if (bytes > std::ssize(spare_)) {
+    const int64_t size = Max(bytes, kSharedBufferBytes);
+    ASSIGN_OR_RETURN(std::unique_ptr<Buffer> buffer, device_.Allocate(size));
+    spare_ = {static_cast<std::byte*>(buffer->data()), static_cast<size_t>(size)};
+    buffers_.push_back(std::move(buffer));
+  }
+  void* data = spare_.data();
+  spare_ = spare_.subspan(bytes);
+  RETURN_IF_ERROR(stream_.Zero(data, bytes));
+  return data;
+}
+
+absl::StatusOr<Matrix> DeviceStore::AddRow(std::span<const float> values, DType dtype) {
+  HostMatrix row{.dtype = dtype, .rows = 1, .columns = std::ssize(values)};
+  row.data.resize(values.size() * ElementBytes(dtype));
+  NarrowArray(values.data(), row.columns, 1.0F, dtype, row.data.data());
+  ASSIGN_OR_RETURN(const Table table, AddTable(row));
+  return table.rows;
+}
+
+absl::StatusOr<const float*> DeviceStore::AddFloats(std::span<const float> values) {
+  ASSIGN_OR_RETURN(const Matrix row, AddRow(values, DType::kFp32));
+  return static_cast<const float*>(row.data);
+}
+
+absl::StatusOr<PerDType<const float*>> DeviceStore::AddFloats(
+    const PerDType<std::vector<float>>& values) {
+  PerDType<const float*> copies;
+  for (const DType dtype : kComputeDTypes) {
+    ASSIGN_OR_RETURN(copies[dtype], AddFloats(values[dtype]));
+  }
+  return copies;
+}
+
+absl::StatusOr<Table> DeviceStore::AddTable(const HostMatrix& matrix) {
+  Hash(matrix);
+  Table table{.rows = {nullptr, matrix.dtype, matrix.columns, PaddedColumns(matrix.columns)},
+              .block_rows = matrix.block_rows,
+              .block_columns = matrix.block_columns};
+  const int64_t row_bytes = matrix.columns * ElementBytes(matrix.dtype);
+  const int64_t pitch = table.rows.stride * ElementBytes(matrix.dtype);
+  ASSIGN_OR_RETURN(table.rows.data, AllocateZeroed(matrix.rows * pitch));
+  RETURN_IF_ERROR(stream_.Upload(table.rows.data, matrix.data.data(),
+                                 {row_bytes, matrix.rows, pitch, row_bytes}));
+  RETURN_IF_ERROR(stream_.Synchronize());
+  if (!matrix.scales.empty()) {
+    ASSIGN_OR_RETURN(table.scales, AddFloats(matrix.scales));
+  }
+  return table;
+}
+
+absl::StatusOr<const Weight*> DeviceStore::AddWeight(std::span<const HostMatrix> parts) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Weight> weight, device_.CreateWeight(parts));
+  for (const HostMatrix& part : parts) {
+    Hash(part);
+    layouts_[weight.get()].push_back({.dtype = part.dtype,
+                                      .rows = part.rows,
+                                      .columns = part.columns,
+                                      .block_rows = part.block_rows,
+                                      .block_columns = part.block_columns});
+  }
+  return weights_.emplace_back(std::move(weight)).get();
+}
+
+}  // namespace fp8serve

@@ -1,0 +1,42 @@
+#include "engine/layers/embedding.h"
+
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+
+absl::StatusOr<Embedding> Embedding::Load(const EmbeddingSpec& spec, DeviceStore& store) {
+  Embedding embedding;
+  const auto load_table = [&](const MatrixSpec& matrix_spec, Table& table) -> absl::Status {
+    embedding.computes_in_fp32_ |= matrix_spec.computes_in_fp32;
+    ASSIGN_OR_RETURN(const HostMatrix matrix, matrix_spec.read());
+    ASSIGN_OR_RETURN(table, store.AddTable(matrix));
+    return absl::OkStatus();
+  };
+  RETURN_IF_ERROR(load_table(spec.words, embedding.words_));
+  if (spec.positions) RETURN_IF_ERROR(load_table(*spec.positions, embedding.positions_));
+  if (spec.types) RETURN_IF_ERROR(load_table(*spec.types, embedding.types_));
+  ASSIGN_OR_RETURN(embedding.norm_, Norm::Load(spec.norm, store));
+  embedding.multiplier_ = spec.multiplier;
+  embedding.multiplies_inputs_embeds_ = spec.multiplies_inputs_embeds;
+  return embedding;
+}
+
+Value Embedding::Apply(StepBuilder& step, const Matrix& inputs_embeds, DType stream_dtype) const {
+  step.EnterScope("embeddings");
+  const DType dtype = computes_in_fp32_ ? DType::kFp32 : step.dtype();
+  const bool given = inputs_embeds.present();
+  const Value sum = step.NewValue(dtype, words_.rows.columns, step.NewPlace("their sum"));
+  step.Add(EmbedOp{
+      .tokens = step.tokens(),
+      .words = given ? Table{} : words_,
+      .embeds = inputs_embeds,
+      .multiplier = given && !multiplies_inputs_embeds_ ? 1.0F : RoundToDType(multiplier_, dtype),
+      .positions = positions_,
+      .types = types_,
+      .sink = {.values = sum.matrix},
+      .faults = {sum.origin, sum.origin}});
+  return norm_ ? norm_->Apply(step, sum, stream_dtype, "their norm")
+               : step.Convert(sum, stream_dtype);
+}
+
+}  // namespace fp8serve

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "engine/job.h"
+#include "engine/request.h"
+#include "engine/runtime/model_traits.h"
+
+namespace fp8serve {
+
+// Model::Admit.
+absl::StatusOr<Job> AdmitRequest(const ModelTraits& traits, const Request& request);
+
+// The job's outputs, filled with zeros.
+Response EmptyResponse(const ModelTraits& traits, const Job& job);
+
+}  // namespace fp8serve

@@ -1,0 +1,120 @@
+#include "engine/runtime/input_tensors.h"
+
+#include <cmath>
+#include <cstring>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "engine/layers/device_store.h"
+#include "engine/runtime/model_traits.h"
+#include "kernels/cpu/host_arrays.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+namespace {
+
+constexpr size_t kMaxRank = 8;
+
+absl::Status CheckByteCount(const InputTensor& tensor, int64_t element_bytes) {
+  const auto invalid = [&](const auto&... problem) {
+    return absl::InvalidArgumentError(absl::StrCat("input ", tensor.name, " ", problem...));
+  };
+  if (tensor.shape.size() > kMaxRank) {
+    return invalid("has ", tensor.shape.size(), " dimensions; expected at most ", kMaxRank);
+  }
+  // Zeros aside, so that no partial product of an empty tensor's shape overflows either.
+  int64_t bytes = element_bytes;
+  bool empty = false;
+  for (const int64_t size : tensor.shape) {
+    empty |= size == 0;
+    if (size < 0 || (size > 0 && __builtin_mul_overflow(bytes, size, &bytes))) {
+      return invalid("has the shape ", ShapeText(tensor.shape),
+                     "; expected sizes that are neither negative nor too large to multiply");
+    }
+  }
+  if (empty) bytes = 0;
+  if (bytes == std::ssize(tensor.bytes)) return absl::OkStatus();
+  return invalid("has ", tensor.bytes.size(), " bytes; expected ", bytes, " for ", tensor.datatype,
+                 " ", ShapeText(tensor.shape));
+}
+
+// "name[1, 2]"
+std::string ElementText(const InputTensor& tensor, int64_t index) {
+  std::vector<int64_t> indices(tensor.shape.size());
+  for (size_t axis = indices.size(); axis-- > 0; index /= tensor.shape[axis]) {
+    indices[axis] = index % tensor.shape[axis];
+  }
+  return tensor.name + ShapeText(indices);
+}
+
+absl::Status WrongDatatype(const InputTensor& tensor, const char* expected) {
+  return absl::InvalidArgumentError(absl::StrCat("input ", tensor.name, " has the datatype ",
+                                                 QuoteClientText(tensor.datatype), "; expected ",
+                                                 expected));
+}
+
+}  // namespace
+
+std::string QuoteClientText(std::string_view text) {
+  constexpr size_t kShown = 80;
+  return absl::StrCat("\"", absl::CHexEscape(std::string(text.substr(0, kShown))),
+                      text.size() > kShown ? "...\"" : "\"");
+}
+
+std::string ShapeText(std::span<const int64_t> shape) {
+  const auto shown = shape.first(Min(shape.size(), kMaxRank));
+  return absl::StrCat("[", absl::StrJoin(shown, ", "), shape.size() > kMaxRank ? ", ...]" : "]");
+}
+
+absl::StatusOr<DType> CheckFloatTensor(const InputTensor& tensor) {
+  for (const DType dtype : kComputeDTypes) {
+    if (tensor.datatype != WireName(dtype)) continue;
+    const int64_t width = ElementBytes(dtype);
+    RETURN_IF_ERROR(CheckByteCount(tensor, width));
+    const int64_t index =
+        FindNonFinite(dtype, tensor.bytes.data(), std::ssize(tensor.bytes) / width);
+    if (index < 0) return dtype;
+    float value = 0.0F;
+    WidenArray(dtype, &tensor.bytes[index * width], 1, 1.0F, &value);
+    return absl::InvalidArgumentError(absl::StrCat(ElementText(tensor, index), " is ",
+                                                   std::isnan(value) ? "NaN" : "Inf",
+                                                   "; expected finite values"));
+  }
+  return WrongDatatype(tensor, "FP32, FP16 or BF16");
+}
+
+absl::StatusOr<IntegerTensor> IntegerTensor::Check(const InputTensor* tensor, bool is_mask) {
+  IntegerTensor checked;
+  if (tensor == nullptr) return checked;
+  checked.tensor_ = tensor;
+  const std::string& type = tensor->datatype;
+  if (type == "INT64") checked.width_ = 8;
+  if (type == "INT32") checked.width_ = 4;
+  if (is_mask && (type == "BOOL" || type == "UINT8" || type == "INT8")) checked.width_ = 1;
+  if (checked.width_ == 0) {
+    return WrongDatatype(*tensor, is_mask ? "INT64, INT32, INT8, UINT8 or BOOL" : "INT64 or INT32");
+  }
+  RETURN_IF_ERROR(CheckByteCount(*tensor, checked.width_));
+  return checked;
+}
+
+int64_t IntegerTensor::operator[](int64_t index) const {
+  const auto load = [&](auto value) -> int64_t {
+    std::memcpy(&value, &tensor_->bytes[index * sizeof(value)], sizeof(value));
+    return value;
+  };
+  return width_ == 8 ? load(int64_t{}) : (width_ == 4 ? load(int32_t{}) : load(uint8_t{}));
+}
+
+absl::Status IntegerTensor::CheckRange(int64_t index, int64_t limit,
+                                       std::string_view meaning) const {
+  const int64_t value = (*this)[index];
+  if (value >= 0 && value < limit) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(ElementText(*tensor_, index), " is ", value,
+                                                 "; expected 0 to ", limit - 1, " (",
+                                                 std::string(meaning), ")"));
+}
+
+}  // namespace fp8serve

@@ -1,0 +1,100 @@
+#include "engine/runtime/lane.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+#include <variant>
+
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+namespace {
+
+constexpr size_t kMaxCompiledSteps = 256;
+
+// A step casts to adjacent slots. Only those are committed, so that the others keep their last
+// amax.
+void FindSlots(const Program& program, const ScaleSlot* all_slots, CompiledStep& step) {
+  for (const Op& op : program.ops) {
+    const auto* linear = std::get_if<LinearOp>(&op);
+    if (linear == nullptr || linear->quantized_input.slot == nullptr) continue;
+    const int64_t slot = linear->quantized_input.slot - all_slots;
+    if (step.slot_count == 0) step.first_slot = slot;
+    step.slot_count = slot - step.first_slot + 1;
+  }
+}
+
+}  // namespace
+
+int64_t BucketRows(int64_t tokens, bool accelerator) {
+  const auto power = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(tokens)));
+  if (power <= 128 || !accelerator) return Max<int64_t>(power, 16);
+  return RoundUp(tokens, Max<int64_t>(power / 16, 64));
+}
+
+StepPlan StepSource::Plan(const BatchKey& key, int64_t rows, bool frozen, void* workspace) const {
+  return network.Plan(key, rows,
+                      {scales.device_slots(), scales.Rule(frozen), per_token, token_amax_bound},
+                      workspace);
+}
+
+absl::StatusOr<const CompiledStep*> Lane::StepFor(const BatchKey& key, int64_t tokens,
+                                                  bool frozen) {
+  const int64_t rows = Min(BucketRows(tokens, source_.device.info().accelerator), max_rows_);
+  auto found = steps_.find(std::tie(rows, frozen, key));
+  if (found == steps_.end()) {
+    RETURN_IF_ERROR(GrowWorkspace(key, rows, frozen));
+    if (steps_.size() >= kMaxCompiledSteps) {
+      steps_.erase(std::min_element(steps_.begin(), steps_.end(), [](const auto& a, const auto& b) {
+        return a.second.last_use < b.second.last_use;
+      }));
+    }
+    ASSIGN_OR_RETURN(CompiledStep step, Compile(key, rows, frozen));
+    found = steps_.emplace(std::tuple(rows, frozen, key), std::move(step)).first;
+  }
+  found->second.last_use = ++uses_;
+  return &found->second;
+}
+
+absl::Status Lane::GrowWorkspace(const BatchKey& key, int64_t rows, bool frozen) {
+  const int64_t needed = source_.Plan(key, rows, frozen, nullptr).workspace_bytes;
+  if (needed <= workspace_bytes_) return absl::OkStatus();
+  // Compiled steps hold its addresses, so it grows rarely: at once to this key's largest step.
+  steps_.clear();
+  workspace_.reset();
+  workspace_bytes_ = 0;
+  int64_t bytes = Max(needed, source_.Plan(key, max_rows_, frozen, nullptr).workspace_bytes);
+  auto buffer = source_.device.Allocate(bytes);
+  if (absl::IsResourceExhausted(buffer.status()) && needed < bytes) {
+    bytes = needed;
+    buffer = source_.device.Allocate(bytes);
+  }
+  ASSIGN_OR_RETURN(workspace_, std::move(buffer));
+  workspace_bytes_ = bytes;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<CompiledStep> Lane::Compile(const BatchKey& key, int64_t rows, bool frozen) {
+  CompiledStep step{.plan = source_.Plan(key, rows, frozen, workspace_->data())};
+  const auto take = [](Program& program) {
+    return Program{program.rows, program.reports, std::move(program.ops)};
+  };
+  Program tokens = take(step.plan.token_program);
+  Program sequences = take(step.plan.sequence_program);
+  Program commit{rows, tokens.reports};
+  FindSlots(tokens, source_.scales.device_slots(), step);
+  if (step.slot_count > 0) {
+    (sequences.ops.empty() ? tokens : commit)
+        .ops.emplace_back(source_.scales.CommitOp(step.first_slot, step.slot_count, frozen));
+  }
+  ASSIGN_OR_RETURN(step.tokens, stream_->Compile(std::move(tokens)));
+  if (!sequences.ops.empty()) {
+    ASSIGN_OR_RETURN(step.sequences, stream_->Compile(std::move(sequences)));
+  }
+  if (!commit.ops.empty()) {
+    ASSIGN_OR_RETURN(step.commit, stream_->Compile(std::move(commit)));
+  }
+  return step;
+}
+
+}  // namespace fp8serve

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <tuple>
+
+#include "absl/status/statusor.h"
+#include "engine/job.h"
+#include "engine/layers/network.h"
+#include "engine/scaling/amax_manager.h"
+#include "kernels/backend.h"
+
+namespace fp8serve {
+
+// The rows of the program that runs a step of `tokens`. Few distinct sizes mean few graphs to keep;
+// on an accelerator, which computes the padding rows too, they are closer together.
+int64_t BucketRows(int64_t tokens, bool accelerator);
+
+// A replica's parts that a step is compiled from.
+struct StepSource {
+  Device& device;
+  const Network& network;
+  const AmaxManager& scales;
+  bool per_token = false;
+  float token_amax_bound = kFloatMax;
+
+  StepPlan Plan(const BatchKey& key, int64_t rows, bool frozen, void* workspace) const;
+};
+
+struct CompiledStep {
+  StepPlan plan;  // its programs have lost their operations
+  std::unique_ptr<Executable> tokens;
+  // Each may be null. The commit is part of `tokens` unless there are sequence operations.
+  std::unique_ptr<Executable> sequences;
+  std::unique_ptr<Executable> commit;
+  int64_t first_slot = 0;
+  int64_t slot_count = 0;
+  uint64_t last_use = 0;
+};
+
+// A stream with a workspace and the steps compiled for them, for one thread at a time.
+class Lane {
+ public:
+  // The workspace is sized for steps of up to `max_rows`.
+  Lane(const StepSource& source, std::unique_ptr<Stream> stream, int64_t max_rows)
+      : source_(source), stream_(std::move(stream)), max_rows_(max_rows) {}
+
+  Stream& stream() { return *stream_; }
+
+  // Valid until the next call.
+  absl::StatusOr<const CompiledStep*> StepFor(const BatchKey& key, int64_t tokens, bool frozen);
+
+ private:
+  absl::Status GrowWorkspace(const BatchKey& key, int64_t rows, bool frozen);
+  absl::StatusOr<CompiledStep> Compile(const BatchKey& key, int64_t rows, bool frozen);
+
+  StepSource source_;
+  std::unique_ptr<Stream> stream_;
+  int64_t max_rows_;
+  std::unique_ptr<Buffer> workspace_;
+  int64_t workspace_bytes_ = 0;
+  std::map<std::tuple<int64_t, bool, BatchKey>, CompiledStep> steps_;  // by rows, frozen and key
+  uint64_t uses_ = 0;
+};
+
+}  // namespace fp8serve

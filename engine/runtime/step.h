@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "engine/job.h"
+#include "engine/runtime/lane.h"
+
+namespace fp8serve {
+
+// Adjacent unmasked tokens of a job; whole sequences, if they attend.
+struct Segment {
+  Job* job = nullptr;
+  int64_t first_token = 0;
+  int64_t tokens = 0;
+};
+
+// Cuts a job into pieces of at most `step_tokens`, or of one longer sequence if it `attends`.
+std::vector<Segment> SplitJob(Job& job, int64_t step_tokens, bool attends);
+
+int64_t CountTokens(std::span<const Segment> segments);
+
+// One execution of a compiled step: packs the segments' rows, launches, and puts the results in the
+// jobs' responses, which must have their full size already. Nothing here waits for the stream.
+class Step {
+ public:
+  Step(const CompiledStep& compiled, std::span<const Segment> segments, Stream& stream);
+
+  absl::Status UploadInputs();
+  // Also downloads what Judge and TakeSlotUpdate need.
+  absl::Status Launch(const ScaleSlot* device_slots);
+  absl::Status DownloadOutputs();
+
+  // After the stream has finished the launch: an error for each segment that is to blame for a
+  // refused step, and OK for the others. If all are OK, the step was committed.
+  std::vector<absl::Status> Judge(bool refuse_saturation) const;
+  int64_t SaturatedIn(size_t segment) const;
+  SlotUpdate TakeSlotUpdate() { return std::move(slot_update_); }
+
+ private:
+  struct Placement {
+    int64_t first_row = 0;
+    int64_t first_sequence = 0;
+    int64_t sequences = 0;
+  };
+
+  absl::Status UploadTokenInfo();
+  uint32_t FirstFaultIn(size_t segment, bool per_sequence) const;
+
+  const CompiledStep& compiled_;
+  std::span<const Segment> segments_;
+  Stream& stream_;
+  std::vector<Placement> placements_;
+  int64_t rows_ = 0;
+  int64_t sequences_ = 0;
+  std::vector<RowReport> reports_;
+  SlotUpdate slot_update_;
+};
+
+}  // namespace fp8serve

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "engine/job.h"
+#include "engine/runtime/input_tensors.h"
+#include "engine/runtime/model_traits.h"
+
+namespace fp8serve {
+
+// Each is absent or has the job's token shape.
+struct TokenInputs {
+  IntegerTensor ids;
+  IntegerTensor mask;
+  IntegerTensor types;
+  IntegerTensor positions;
+};
+
+// Checks the tokens against the model's tables, drops the masked ones and gives the others their
+// positions. Needs the job's key and token_shape; sets its tokens, padded_tokens and token_info.
+absl::Status PackTokens(const ModelTraits& traits, const TokenInputs& inputs, Job& job);
+
+}  // namespace fp8serve

@@ -1,0 +1,128 @@
+#include "engine/scaling/amax_manager.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+
+AmaxManager::AmaxManager(std::vector<SlotSpec> specs, Recipe recipe, const ScalingOptions& options)
+    : specs_(std::move(specs)),
+      recipe_(recipe),
+      options_(options),
+      slots_(specs_.size()),
+      histories_(specs_.size() * history_length()) {}
+
+absl::StatusOr<std::unique_ptr<AmaxManager>> AmaxManager::Create(std::vector<SlotSpec> specs,
+                                                                 Recipe recipe,
+                                                                 const ScalingOptions& options,
+                                                                 Device& device, Stream& stream) {
+  for (const SlotSpec& spec : specs) {
+    if (recipe == Recipe::kStatic && !(spec.input_scale.value_or(0.0F) > 0.0F)) {
+      return absl::InvalidArgumentError("the recipe `static` needs an input scale above zero for " +
+                                        spec.name);
+    }
+  }
+  const int64_t capacity = Max<int64_t>(std::ssize(specs), 1);
+  auto manager = absl::WrapUnique(new AmaxManager(std::move(specs), recipe, options));
+  ASSIGN_OR_RETURN(manager->slot_buffer_, device.Allocate(capacity * sizeof(ScaleSlot)));
+  ASSIGN_OR_RETURN(manager->history_buffer_,
+                   device.Allocate(capacity * manager->history_length() * sizeof(float)));
+  RETURN_IF_ERROR(manager->Write(manager->Read(false), false, stream));
+  return manager;
+}
+
+ScaleRule AmaxManager::Rule(bool frozen) const {
+  const bool delayed = recipe_ == Recipe::kDelayed && !frozen;
+  return {.delayed = delayed,
+          .guard = delayed && options_.guard,
+          .algorithm = options_.amax_compute_algo,
+          .headroom = std::ldexp(1.0F, options_.margin),
+          .history_length = options_.amax_history_len};
+}
+
+CommitScalesOp AmaxManager::CommitOp(int64_t first_slot, int64_t count, bool frozen) const {
+  return {.slots = device_slots() + first_slot,
+          .histories = static_cast<float*>(history_buffer_->data()) + first_slot * history_length(),
+          .slot_count = static_cast<int32_t>(count),
+          .rule = Rule(frozen),
+          .refuse_saturation = options_.on_saturation == OnSaturation::kError};
+}
+
+void AmaxManager::Publish(std::span<const SlotUpdate> updates) {
+  absl::MutexLock lock(&mutex_);
+  for (const SlotUpdate& update : updates) {
+    int64_t index = update.first_slot;
+    for (const ScaleSlot& slot : update.slots) {
+      // The step's one write to the ring, repeated here to save downloading it.
+      if (slot.last_amax > 0.0F) {
+        histories_[index * history_length() + slots_[index].history_next] = slot.last_amax;
+      }
+      slots_[index++] = slot;
+    }
+  }
+}
+
+absl::Status AmaxManager::RollBack(Stream& stream) {
+  if (specs_.empty()) return absl::OkStatus();
+  {
+    absl::MutexLock lock(&mutex_);
+    RETURN_IF_ERROR(stream.Upload(slot_buffer_->data(), slots_.data(),
+                                  {.bytes = std::ssize(slots_) * int64_t{sizeof(ScaleSlot)}}));
+    RETURN_IF_ERROR(stream.Upload(history_buffer_->data(), histories_.data(),
+                                  {.bytes = std::ssize(histories_) * int64_t{sizeof(float)}}));
+  }
+  return stream.Synchronize();
+}
+
+std::vector<SlotState> AmaxManager::Read(bool with_histories) const {
+  absl::MutexLock lock(&mutex_);
+  std::vector<SlotState> states;
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    const ScaleSlot& slot = slots_[i];
+    states.push_back({specs_[i].name,
+                      slot.scale,
+                      slot.last_amax,
+                      {},
+                      slot.rescales,
+                      slot.saturated,
+                      slot.underflowed});
+    if (!with_histories) continue;
+    const int64_t oldest = slot.history_next + history_length() - slot.history_size;
+    for (int64_t age = 0; age < slot.history_size; ++age) {
+      states.back().history.push_back(
+          histories_[i * history_length() + (oldest + age) % history_length()]);
+    }
+  }
+  return states;
+}
+
+absl::Status AmaxManager::Write(std::span<const SlotState> states, bool frozen, Stream& stream) {
+  const ScaleRule rule = Rule(frozen);
+  {
+    absl::MutexLock lock(&mutex_);
+    for (size_t i = 0; i < specs_.size(); ++i) {
+      std::span<const float> history = states[i].history;
+      history = history.last(Min<size_t>(history.size(), history_length()));
+      std::copy(history.begin(), history.end(), &histories_[i * history_length()]);
+
+      ScaleSlot& slot = slots_[i];
+      slot.history_size = static_cast<int32_t>(history.size());
+      slot.history_next = slot.history_size % rule.history_length;
+      slot.last_amax = history.empty() ? 0.0F : history.back();
+      slot.basis_amax = history.empty() || rule.algorithm == AmaxAlgorithm::kMostRecent
+                            ? slot.last_amax
+                            : *std::max_element(history.begin(), history.end());
+      slot.scale = 1.0F;
+      if (rule.delayed) slot.scale = ScaleForAmax(slot.basis_amax, rule.headroom);
+      if (frozen) slot.scale = states[i].scale;
+      if (recipe_ == Recipe::kStatic) slot.scale = Min(1.0F / *specs_[i].input_scale, kFloatMax);
+    }
+  }
+  return RollBack(stream);
+}
+
+}  // namespace fp8serve

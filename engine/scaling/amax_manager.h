@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "engine/model_options.h"
+#include "engine/scaling/scaling_control.h"
+#include "engine/scaling/slot_spec.h"
+#include "kernels/backend.h"
+
+namespace fp8serve {
+
+// The slots that a step used, as the device left them after committing it.
+struct SlotUpdate {
+  int64_t first_slot = 0;
+  std::vector<ScaleSlot> slots;
+};
+
+// The scaling state of one replica. Steps update it on the device; the host keeps a published copy,
+// which readers see and to which the device can be rolled back.
+//
+// Methods that take a stream must not overlap a step.
+class AmaxManager {
+ public:
+  static absl::StatusOr<std::unique_ptr<AmaxManager>> Create(std::vector<SlotSpec> specs,
+                                                             Recipe recipe,
+                                                             const ScalingOptions& options,
+                                                             Device& device, Stream& stream);
+
+  ScaleSlot* device_slots() const { return static_cast<ScaleSlot*>(slot_buffer_->data()); }
+  ScaleRule Rule(bool frozen) const;
+  CommitScalesOp CommitOp(int64_t first_slot, int64_t count, bool frozen) const;
+
+  // Takes the updates of a job's steps, in order.
+  void Publish(std::span<const SlotUpdate> updates);
+  absl::Status RollBack(Stream& stream);
+
+  std::vector<SlotState> Read(bool with_histories) const;
+  // Replaces the histories. The scales are those of `states` if `frozen`, or else the recipe's.
+  absl::Status Write(std::span<const SlotState> states, bool frozen, Stream& stream);
+
+ private:
+  AmaxManager(std::vector<SlotSpec> specs, Recipe recipe, const ScalingOptions& options);
+
+  int64_t history_length() const { return options_.amax_history_len; }
+
+  const std::vector<SlotSpec> specs_;
+  const Recipe recipe_;
+  const ScalingOptions options_;
+  std::unique_ptr<Buffer> slot_buffer_;
+  std::unique_ptr<Buffer> history_buffer_;
+
+  mutable absl::Mutex mutex_;
+  std::vector<ScaleSlot> slots_ ABSL_GUARDED_BY(mutex_);
+  std::vector<float> histories_ ABSL_GUARDED_BY(mutex_);  // a ring for each slot
+};
+
+}  // namespace fp8serve

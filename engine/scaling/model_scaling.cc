@@ -1,0 +1,123 @@
+#include "engine/scaling/model_scaling.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+namespace {
+
+constexpr int32_t kMaxFreezeMargin = 16;
+
+absl::Status CheckSlotsFit(const std::vector<SlotState>& given, const std::vector<SlotState>& own) {
+  if (given.size() != own.size()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the state has ", given.size(), " slots, the model ", own.size()));
+  }
+  const auto usable = [](float value) { return IsFinite(value) && value > 0.0F; };
+  for (size_t i = 0; i < own.size(); ++i) {
+    if (given[i].name != own[i].name) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the state has another slot where the model has ", own[i].name));
+    }
+    if (!usable(given[i].scale) ||
+        !std::all_of(given[i].history.begin(), given[i].history.end(), usable)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the state of ", own[i].name, " has a scale or amax that is not finite and above zero"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+ScalingState ModelScaling::State() const {
+  absl::MutexLock lock(&view_mutex_);
+  ScalingState state{.frozen = frozen_};
+  for (const Member& member : members_) {
+    state.devices.push_back({member.device, member.manager->Read(true)});
+  }
+  return state;
+}
+
+absl::Status ModelScaling::Write(const ScalingState& state) {
+  absl::MutexLock lock(&view_mutex_);
+  frozen_ = state.frozen;
+  absl::Status status;
+  for (size_t i = 0; i < members_.size(); ++i) {
+    status.Update(
+        members_[i].manager->Write(state.devices[i].slots, state.frozen, *members_[i].stream));
+  }
+  return status;
+}
+
+absl::Status ModelScaling::Restore(const ScalingState& state) {
+  absl::WriterMutexLock lock(&change_mutex_);
+  if (state.devices.empty()) return absl::InvalidArgumentError("the state has no device");
+  if (state.frozen && recipe_ != Recipe::kDelayed) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the state is frozen, but the recipe is ", RecipeName(recipe_)));
+  }
+  ScalingState restored = State();
+  restored.frozen = state.frozen;
+  for (DeviceScalingState& own : restored.devices) {
+    const DeviceScalingState* source = &state.devices.front();
+    for (const DeviceScalingState& given : state.devices) {
+      if (given.device == own.device) source = &given;
+    }
+    RETURN_IF_ERROR(CheckSlotsFit(source->slots, own.slots));
+    own.slots = source->slots;
+  }
+  return Write(restored);
+}
+
+absl::Status ModelScaling::Freeze(int32_t margin) {
+  if (margin < 0 || margin > kMaxFreezeMargin) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the margin is ", margin, "; expected 0 to ", kMaxFreezeMargin));
+  }
+  if (recipe_ != Recipe::kDelayed) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("only delayed scales can be frozen; those of the recipe ", RecipeName(recipe_),
+                     " do not depend on earlier requests"));
+  }
+  absl::WriterMutexLock lock(&change_mutex_);
+  ScalingState state = State();
+  state.frozen = true;
+  for (size_t slot = 0; slot < state.devices.front().slots.size(); ++slot) {
+    float amax = 0.0F;
+    for (const DeviceScalingState& device : state.devices) {
+      for (const float entry : device.slots[slot].history) amax = Max(amax, entry);
+    }
+    if (amax == 0.0F) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("the history of ", state.devices.front().slots[slot].name,
+                       " is empty; send typical requests through all layers first"));
+    }
+    for (DeviceScalingState& device : state.devices) {
+      device.slots[slot].scale = ScaleForAmax(amax, std::ldexp(1.0F, margin));
+    }
+  }
+  return Write(state);
+}
+
+absl::Status ModelScaling::Unfreeze() {
+  absl::WriterMutexLock lock(&change_mutex_);
+  ScalingState state = State();
+  state.frozen = false;
+  return Write(state);
+}
+
+absl::Status ModelScaling::Reset() {
+  absl::WriterMutexLock lock(&change_mutex_);
+  ScalingState state = State();
+  state.frozen = false;
+  for (DeviceScalingState& device : state.devices) {
+    for (SlotState& slot : device.slots) slot.history.clear();
+  }
+  return Write(state);
+}
+
+}  // namespace fp8serve
