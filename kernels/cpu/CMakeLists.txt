@@ -1,4 +1,30 @@
+# fp8serve_cpu_kernels(NAME SOURCES ... [OPTIONS ...]) compiles simd/ for one instruction set, into
+# the namespace fp8serve::cpu::NAME. Highway takes its target from the options.
+function(fp8serve_cpu_kernels name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;OPTIONS" ${ARGN})
+  set(target fp8serve_cpu_${name})
+  fp8serve_library(${target} SOURCES ${ARG_SOURCES} PRIVATE hwy::hwy)
+  target_compile_definitions(${target} PRIVATE FP8SERVE_SIMD=${name})
+  target_compile_options(${target} PRIVATE -O3 -fno-trapping-math -fno-math-errno ${ARG_OPTIONS})
+  target_link_libraries(fp8serve_cpu PRIVATE ${target})
+endfunction()
+
 fp8serve_library(fp8serve_cpu
-  SOURCES host_arrays.cc
+  SOURCES attend.cc cpu_device.cc cpu_stream.cc cpu_weight.cc host_arrays.cc host_memory.cc
+          instruction_sets.cc linear.cc row_ops.cc workers.cc
   PUBLIC fp8serve_backend_api
   PRIVATE hwy::hwy TBB::tbb)
+
+set(simd_sources simd/arrays.cc simd/attention.cc simd/float_gemm.cc simd/pack.cc simd/pool.cc
+                 simd/rotate.cc simd/row_kernels.cc simd/row_sink.cc simd/table.cc)
+
+fp8serve_cpu_kernels(baseline SOURCES ${simd_sources} OPTIONS -DHWY_COMPILE_ONLY_SCALAR)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul -DHWY_COMPILE_ONLY_STATIC)
+  set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mtune=icelake-server
+             -mprefer-vector-width=512)
+  fp8serve_cpu_kernels(avx2 SOURCES ${simd_sources} OPTIONS ${avx2} -mtune=skylake)
+  fp8serve_cpu_kernels(avx512 SOURCES ${simd_sources} OPTIONS ${avx512})
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  fp8serve_cpu_kernels(neon SOURCES ${simd_sources} OPTIONS -DHWY_COMPILE_ONLY_STATIC)
+endif()

@@ -1,50 +1,28 @@
 #include "kernels/cpu/host_arrays.h"
 
-#include <cstddef>
-#include <cstring>
-
-#include "kernels/float_formats.h"
+#include "kernels/cpu/instruction_sets.h"
 
 namespace fp8serve {
 namespace {
 
-template <class T>
-float LoadElement(const void* values, int64_t index) {
-  T value;
-  std::memcpy(&value, static_cast<const std::byte*>(values) + index * sizeof(T), sizeof(T));
-  return ToFloat(value);
-}
+const cpu::Kernels& BestKernels() { return *cpu::SupportedInstructionSets().front().kernels; }
 
 }  // namespace
 
 void WidenArray(DType dtype, const void* from, int64_t count, float multiplier, float* to) {
-  VisitStorageType(dtype, [&]<class T>(T) {
-    for (int64_t i = 0; i < count; ++i) to[i] = LoadElement<T>(from, i) * multiplier;
-  });
+  BestKernels().widen(dtype, from, count, multiplier, to);
 }
 
 void NarrowArray(const float* from, int64_t count, float multiplier, DType dtype, void* to) {
-  VisitStorageType(dtype, [&]<class T>(T) {
-    for (int64_t i = 0; i < count; ++i) {
-      const T value = FromFloat<T>(from[i] * multiplier);
-      std::memcpy(static_cast<std::byte*>(to) + i * sizeof(T), &value, sizeof(T));
-    }
-  });
+  BestKernels().narrow(from, count, multiplier, dtype, to);
 }
 
 float ArrayAmax(const float* values, int64_t count) {
-  uint32_t largest = 0;
-  for (int64_t i = 0; i < count; ++i) largest = Max(largest, MagnitudeBits(values[i]));
-  return BitCast<float>(largest);
+  return BitCast<float>(BestKernels().largest_magnitude(values, count));
 }
 
 int64_t FindNonFinite(DType dtype, const void* values, int64_t count) {
-  return VisitStorageType(dtype, [&]<class T>(T) -> int64_t {
-    for (int64_t i = 0; i < count; ++i) {
-      if (!IsFinite(LoadElement<T>(values, i))) return i;
-    }
-    return -1;
-  });
+  return BestKernels().find_non_finite(dtype, values, count);
 }
 
 }  // namespace fp8serve

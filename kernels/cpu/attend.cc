@@ -1,0 +1,49 @@
+// Divides attention into tiles of queries, head by head.
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/operations.h"
+
+namespace fp8serve::cpu {
+
+absl::StatusOr<ScratchSize> Plan(const AttendOp& op, int64_t rows) {
+  if (op.head_size < 1 || op.head_size > kMaxHeadSize) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the head size must be 1 to ", kMaxHeadSize, ", not ", op.head_size));
+  }
+  if (op.heads < 1 || op.kv_heads < 1 || op.heads % op.kv_heads != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(op.heads, " query heads cannot share ", op.kv_heads, " key and value heads"));
+  }
+  return ScratchSize{.shared_bytes = rows * static_cast<int64_t>(sizeof(Range)),
+                     .worker_floats = kAttentionScratchFloats};
+}
+
+void Run(const AttendOp& op, const Step& step) {
+  const Kernels& kernels = step.kernels();
+  auto* tiles = reinterpret_cast<Range*>(step.shared_scratch);
+  int64_t tile_count = 0;
+  int64_t scores = 0;
+  for (int64_t row = 0; row < step.rows;) {
+    const TokenInfo& token = op.tokens[row];
+    const int64_t end = Min<int64_t>(row + kernels.panel_width, token.sequence_end);
+    tiles[tile_count++] = {row, end};
+    scores += (end - row) * (token.sequence_end - token.sequence_begin + kAttentionKeyBlock);
+    row = end;
+  }
+
+  // Neighbouring units share their keys and values.
+  const int64_t units = tile_count * op.heads;
+  const int threads = step.workers.ThreadsFor(scores * op.heads * op.head_size / 12);
+  const int64_t tasks = Min(units, 4 * threads * kTasksPerThread);
+  step.workers.Run(threads, tasks, [&](int64_t task, int worker) {
+    const Range piece = PieceOf(units, tasks, task);
+    for (int64_t unit = piece.begin; unit < piece.end; ++unit) {
+      kernels.attend(op, {.queries = tiles[unit % tile_count],
+                          .head = static_cast<int32_t>(unit / tile_count),
+                          .reports = step.reports,
+                          .scratch = step.ScratchOf(worker)});
+    }
+  });
+}
+
+}  // namespace fp8serve::cpu

@@ -1,0 +1,117 @@
+#include "kernels/cpu/cpu_stream.h"
+
+#include <cstring>
+#include <utility>
+#include <variant>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/operations.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve::cpu {
+namespace {
+
+void CopyPieces(void* to, int64_t to_pitch, const void* from, int64_t from_pitch,
+                const CopyShape& shape) {
+  if (shape.bytes == 0) return;
+  for (int64_t i = 0; i < shape.count; ++i) {
+    std::memcpy(static_cast<std::byte*>(to) + i * to_pitch,
+                static_cast<const std::byte*>(from) + i * from_pitch, shape.bytes);
+  }
+}
+
+class CpuStream final : public Stream {
+ public:
+  CpuStream(const InstructionSet& instruction_set, HostAllocator& allocator, Workers& workers)
+      : instruction_set_(instruction_set), allocator_(allocator), workers_(workers) {}
+
+  absl::StatusOr<std::unique_ptr<Executable>> Compile(Program program) override;
+
+  absl::Status Upload(void* device, const void* host, const CopyShape& shape) override {
+    CopyPieces(device, shape.device_pitch, host, shape.host_pitch, shape);
+    return absl::OkStatus();
+  }
+
+  absl::Status Download(void* host, const void* device, const CopyShape& shape) override {
+    CopyPieces(host, shape.host_pitch, device, shape.device_pitch, shape);
+    return absl::OkStatus();
+  }
+
+  absl::Status Zero(void* device, int64_t bytes) override {
+    if (bytes > 0) std::memset(device, 0, bytes);
+    return absl::OkStatus();
+  }
+
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+
+  void Execute(const Program& program, int64_t live_rows) {
+    const Step step = {.instruction_set = instruction_set_,
+                       .workers = workers_,
+                       .rows = live_rows,
+                       .reports = program.reports,
+                       .shared_scratch = scratch_.get() + WorkerBytes(scratch_size_),
+                       .worker_scratch = reinterpret_cast<float*>(scratch_.get()),
+                       .worker_floats = scratch_size_.worker_floats};
+    for (const Op& op : program.ops) {
+      std::visit([&](const auto& typed) { Run(typed, step); }, op);
+    }
+  }
+
+ private:
+  int64_t WorkerBytes(const ScratchSize& size) const {
+    return workers_.threads() * size.worker_floats * static_cast<int64_t>(sizeof(float));
+  }
+
+  const InstructionSet& instruction_set_;
+  HostAllocator& allocator_;
+  Workers& workers_;
+  // Enough for every program compiled so far. Nothing in it outlives an operation.
+  HostMemory scratch_;
+  ScratchSize scratch_size_;
+};
+
+class CpuExecutable final : public Executable {
+ public:
+  CpuExecutable(CpuStream& stream, Program program)
+      : stream_(stream), program_(std::move(program)) {}
+
+  absl::Status Launch(int64_t live_rows) override {
+    if (live_rows < 1 || live_rows > program_.rows) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("a program of ", program_.rows, " rows cannot run ", live_rows));
+    }
+    stream_.Execute(program_, live_rows);
+    return absl::OkStatus();
+  }
+
+ private:
+  CpuStream& stream_;
+  Program program_;
+};
+
+absl::StatusOr<std::unique_ptr<Executable>> CpuStream::Compile(Program program) {
+  ScratchSize needed = scratch_size_;
+  for (const Op& op : program.ops) {
+    const auto plan = [&](const auto& typed) -> absl::StatusOr<ScratchSize> {
+      return Plan(typed, program.rows);
+    };
+    ASSIGN_OR_RETURN(const ScratchSize size, std::visit(plan, op));
+    needed.shared_bytes = Max(needed.shared_bytes, size.shared_bytes);
+    needed.worker_floats = Max(needed.worker_floats, RoundUp(size.worker_floats, 64));
+  }
+  if (needed.shared_bytes > scratch_size_.shared_bytes ||
+      needed.worker_floats > scratch_size_.worker_floats) {
+    ASSIGN_OR_RETURN(scratch_, allocator_.Allocate(WorkerBytes(needed) + needed.shared_bytes));
+    scratch_size_ = needed;
+  }
+  return std::make_unique<CpuExecutable>(*this, std::move(program));
+}
+
+}  // namespace
+
+std::unique_ptr<Stream> CreateCpuStream(const InstructionSet& instruction_set,
+                                        HostAllocator& allocator, Workers& workers) {
+  return std::make_unique<CpuStream>(instruction_set, allocator, workers);
+}
+
+}  // namespace fp8serve::cpu

@@ -1,0 +1,192 @@
+#include "kernels/cpu/cpu_weight.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/cpu/operations.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve::cpu {
+namespace {
+
+// Panels are packed in this many stripes, whatever the number of threads, so that the profile's
+// sums always have the same order.
+constexpr int64_t kMaxStripes = 16;
+
+absl::Status CheckParts(std::span<const HostMatrix> parts) {
+  if (parts.empty()) return absl::InvalidArgumentError("a weight needs at least one part");
+  const HostMatrix& first = parts.front();
+  for (const HostMatrix& part : parts) {
+    if (part.dtype != first.dtype || part.columns != first.columns ||
+        (IsFp8(part.dtype) && part.block_columns != first.block_columns)) {
+      return absl::InvalidArgumentError("a weight's parts differ in dtype, columns or blocks");
+    }
+    if (part.rows < 1 || part.columns < 1 ||
+        std::ssize(part.data) != part.rows * part.columns * ElementBytes(part.dtype)) {
+      return absl::InvalidArgumentError("a weight's data does not match its shape");
+    }
+    if (IsFp8(part.dtype) &&
+        (part.block_rows < 1 || part.block_columns < 1 ||
+         (part.column_blocks() > 1 && part.block_columns % kScaleBlockAlignment != 0) ||
+         std::ssize(part.scales) != CeilDiv(part.rows, part.block_rows) * part.column_blocks())) {
+      return absl::InvalidArgumentError("an FP8 weight's scales do not match its blocks");
+    }
+  }
+  return absl::OkStatus();
+}
+
+// At most `limit`: a divisor of the scale blocks if there are any, or else an even split.
+int64_t ChooseBlockDepth(const HostMatrix& part, int64_t limit) {
+  if (!IsFp8(part.dtype) || part.column_blocks() == 1) {
+    return PaddedColumns(CeilDiv(part.columns, CeilDiv(part.columns, limit)));
+  }
+  int64_t depth = limit;
+  while (part.block_columns % depth != 0) depth -= kScaleBlockAlignment;
+  return depth;
+}
+
+PackedWeight ChooseLayout(std::span<const HostMatrix> parts, int64_t panel_width, bool integers) {
+  const HostMatrix& first = parts.front();
+  PackedWeight weight = {.dtype = first.dtype,
+                         .padded_inputs = PaddedColumns(first.columns),
+                         .panel_width = panel_width};
+  for (const HostMatrix& part : parts) weight.outputs += part.rows;
+  weight.panels = CeilDiv(weight.outputs, panel_width);
+  // A decoded block is to stay in the first-level cache, as 16-bit integers or as floats.
+  weight.block_depth = ChooseBlockDepth(first, integers ? kMaxBlockDepth : kMaxBlockDepth / 2);
+  weight.blocks = CeilDiv(weight.padded_inputs, weight.block_depth);
+  if (IsFp8(first.dtype)) {
+    weight.scale_blocks = integers || first.column_blocks() > 1 ? weight.blocks : 1;
+  }
+  return weight;
+}
+
+// Lays an IntegerProfile over an array of floats.
+int64_t ProfileFloats(const PackedWeight& weight, int64_t parts) {
+  return weight.blocks + parts * 2 * weight.padded_inputs;
+}
+
+IntegerProfile ProfileAt(float* values, const PackedWeight& weight, int64_t parts) {
+  return {.block_norms = values, .column_energies = values + weight.blocks, .parts = parts};
+}
+
+class PanelPacker {
+ public:
+  PanelPacker(std::span<const HostMatrix> parts, const PackedWeight& weight, const Kernels& kernels,
+              const IntegerKernels* integer_kernels)
+      : parts_(parts), weight_(weight), kernels_(kernels), integer_kernels_(integer_kernels) {
+    for (const HostMatrix& part : parts) {
+      const uint32_t bits = kernels.largest_magnitude(part.scales.data(), std::ssize(part.scales));
+      largest_scales_.push_back(bits == 0 ? 1.0F : BitCast<float>(bits));
+    }
+  }
+
+  void Pack(Range panels, const IntegerProfile& profile) const {
+    std::vector<std::byte> staging(weight_.panel_width * kPackPitch);
+    for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+      for (int64_t block = 0; block < weight_.blocks; ++block) {
+        for (int64_t lane = 0; lane < weight_.panel_width; ++lane) {
+          const float scale = Stage(panel * weight_.panel_width + lane, block, profile,
+                                    staging.data() + lane * kPackPitch);
+          if (weight_.scales != nullptr) weight_.ScalesAt(panel, block)[lane] = scale;
+        }
+        kernels_.pack_block(weight_.dtype, staging.data(), weight_.DepthOf(block),
+                            weight_.BlockAt(panel, block));
+      }
+    }
+  }
+
+ private:
+  // Copies one block of one output to `to`, padded with zeros, and returns its scale.
+  float Stage(int64_t output, int64_t block, const IntegerProfile& profile, std::byte* to) const {
+    const int64_t element = ElementBytes(weight_.dtype);
+    const int64_t depth = weight_.DepthOf(block);
+    if (output >= weight_.outputs) {
+      std::memset(to, 0, depth * element);
+      return 0.0F;
+    }
+    size_t index = 0;
+    while (output >= parts_[index].rows) output -= parts_[index++].rows;
+    const HostMatrix& part = parts_[index];
+    const int64_t column = block * weight_.block_depth;
+    const int64_t bytes = Min(depth, part.columns - column) * element;
+    const std::byte* from = part.data.data() + (output * part.columns + column) * element;
+    // A panel has more rows than the hardware prefetcher follows.
+    for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(from + bytes + line, 0, 2);
+    std::memcpy(to, from, bytes);
+    if (bytes < depth * element) std::memset(to + bytes, 0, depth * element - bytes);
+    if (!IsFp8(part.dtype)) return 1.0F;
+
+    const float scale = part.ScaleAt(output, column);
+    if (integer_kernels_ == nullptr) return scale;
+    float* energies = profile.column_energies + index * 2 * weight_.padded_inputs + column;
+    return scale * integer_kernels_->normalize({.codes = reinterpret_cast<uint8_t*>(to),
+                                                .depth = depth,
+                                                .relative_scale = scale / largest_scales_[index],
+                                                .signal_energies = energies,
+                                                .error_energies = energies + weight_.padded_inputs,
+                                                .block_norm = profile.block_norms + block});
+  }
+
+  std::span<const HostMatrix> parts_;
+  const PackedWeight& weight_;
+  const Kernels& kernels_;
+  const IntegerKernels* integer_kernels_;
+  std::vector<float> largest_scales_;
+};
+
+// Normalising divides a scale by up to 2^17, which must not round it.
+bool SuitsIntegers(std::span<const HostMatrix> parts) {
+  const auto too_small = [](float scale) { return scale != 0.0F && std::abs(scale) < 0x1p-100F; };
+  return std::all_of(parts.begin(), parts.end(), [&](const HostMatrix& part) {
+    return part.dtype == DType::kFp8E4M3 &&
+           std::none_of(part.scales.begin(), part.scales.end(), too_small);
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Weight>> CpuWeight::Create(std::span<const HostMatrix> parts,
+                                                          const InstructionSet& instruction_set,
+                                                          HostAllocator& allocator,
+                                                          Workers& workers) {
+  RETURN_IF_ERROR(CheckParts(parts));
+  const Kernels& kernels = *instruction_set.kernels;
+  const IntegerKernels* integer_kernels =
+      SuitsIntegers(parts) ? instruction_set.integer_kernels : nullptr;
+
+  auto weight = std::make_unique<CpuWeight>();
+  weight->inputs_ = parts.front().columns;
+  PackedWeight& packed = weight->packed_;
+  packed = ChooseLayout(parts, kernels.panel_width, integer_kernels != nullptr);
+  const int64_t data_bytes = packed.panels * packed.padded_inputs * packed.BytesPerInput();
+  const int64_t scale_count = packed.panels * packed.scale_blocks * packed.panel_width;
+  ASSIGN_OR_RETURN(weight->memory_, allocator.Allocate(data_bytes + scale_count * sizeof(float)));
+  packed.data = weight->memory_.get();
+  if (scale_count > 0) packed.scales = reinterpret_cast<float*>(packed.data + data_bytes);
+
+  const int64_t stripes = Min(kMaxStripes, packed.panels);
+  const int64_t part_count = std::ssize(parts);
+  const int64_t floats = integer_kernels == nullptr ? 0 : ProfileFloats(packed, part_count);
+  std::vector<float> stripe_profiles(stripes * floats);
+  const PanelPacker packer(parts, packed, kernels, integer_kernels);
+  workers.Run(workers.ThreadsFor(data_bytes / 4), stripes, [&](int64_t stripe, int /*worker*/) {
+    packer.Pack(PieceOf(packed.panels, stripes, stripe),
+                floats == 0 ? IntegerProfile{}
+                            : ProfileAt(&stripe_profiles[stripe * floats], packed, part_count));
+  });
+  if (floats == 0) return weight;
+
+  std::vector<float>& total = weight->profile_values_;
+  total.resize(floats);
+  for (int64_t stripe = 0; stripe < stripes; ++stripe) {
+    const float* values = &stripe_profiles[stripe * floats];
+    for (int64_t i = 0; i < packed.blocks; ++i) total[i] = Max(total[i], values[i]);
+    for (int64_t i = packed.blocks; i < floats; ++i) total[i] += values[i];
+  }
+  weight->profile_ = ProfileAt(total.data(), packed, part_count);
+  return weight;
+}
+
+}  // namespace fp8serve::cpu

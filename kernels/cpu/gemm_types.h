@@ -1,0 +1,112 @@
+#pragma once
+
+// The data that the GEMM's planning code hands to its kernels.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/ops.h"
+
+namespace fp8serve::cpu {
+
+// A weight cut into panels of `panel_width` outputs, and each panel into blocks of `block_depth`
+// inputs, padded with zeros. A panel is [inputs][panel_width], or for FP8
+// [inputs / 2][panel_width][2]. No block crosses a boundary between scales.
+struct PackedWeight {
+  DType dtype = DType::kFp32;
+  int64_t outputs = 0;
+  int64_t padded_inputs = 0;
+  int64_t panel_width = 0;
+  int64_t panels = 0;
+  int64_t block_depth = 0;  // a multiple of 16; the last block may have less
+  int64_t blocks = 0;
+  std::byte* data = nullptr;
+
+  // FP8 only: [panels][scale_blocks][panel_width], where scale_blocks is 1 or `blocks`.
+  float* scales = nullptr;
+  int64_t scale_blocks = 0;
+
+  FP8SERVE_HOST_DEVICE int64_t DepthOf(int64_t block) const {
+    return Min(block_depth, padded_inputs - block * block_depth);
+  }
+
+  FP8SERVE_HOST_DEVICE int64_t BytesPerInput() const { return panel_width * ElementBytes(dtype); }
+
+  FP8SERVE_HOST_DEVICE std::byte* BlockAt(int64_t panel, int64_t block) const {
+    return data + (panel * padded_inputs + block * block_depth) * BytesPerInput();
+  }
+
+  FP8SERVE_HOST_DEVICE float* ScalesAt(int64_t panel, int64_t block) const {
+    return scales + (panel * scale_blocks + Min(block, scale_blocks - 1)) * panel_width;
+  }
+};
+
+inline constexpr int64_t kMaxBlockDepth = 256;
+inline constexpr int64_t kMaxPanelWidth = 64;
+
+// What the integer GEMM knows about a weight, to rule out overflow and to estimate its error.
+struct IntegerProfile {
+  // [blocks]: no output's integers have a larger L2 norm in that block.
+  float* block_norms = nullptr;
+  // [parts][2][padded_inputs]: for each input, summed over a part's outputs, the squares of the
+  // weights and then of what rounding them to integers changes.
+  float* column_energies = nullptr;
+  int64_t parts = 0;
+};
+
+// Some rows of a LinearOp's input, in the form that a GEMM kernel reads. The i-th of them stands
+// for values * block_factors * row_scales.
+struct GemmJob {
+  const LinearOp* op = nullptr;
+  const PackedWeight* weight = nullptr;
+  const IntegerProfile* profile = nullptr;
+  const int32_t* rows = nullptr;  // [count]: their places in the op's matrices
+  int64_t count = 0;
+  void* values = nullptr;          // [blocks][count][block_depth], float or int16_t
+  float* block_factors = nullptr;  // [blocks][count]
+  float* row_scales = nullptr;     // [count]
+  bool* declined = nullptr;        // [count]: set where the kernel would not be accurate enough
+};
+
+struct Range {
+  int64_t begin = 0;
+  int64_t end = 0;
+
+  FP8SERVE_HOST_DEVICE int64_t size() const { return end - begin; }
+};
+
+// The most rows, and rows times outputs, that one call of GemmKernel::multiply takes.
+inline constexpr int64_t kMaxTaskRows = 528;
+inline constexpr int64_t kMaxTaskSums = kMaxTaskRows * 192;
+// Floats of scratch memory for that call: a decoded block, and the sums.
+inline constexpr int64_t kDecodedBlockFloats = kMaxBlockDepth * kMaxPanelWidth;
+inline constexpr int64_t kGemmScratchFloats = kDecodedBlockFloats + kMaxTaskSums;
+
+// A row's results depend on nothing but that row, however the work is divided.
+struct GemmKernel {
+  int64_t tile_rows = 0;  // ranges of rows are best a multiple of this
+  // Fills in the job's arrays for `rows`.
+  void (*prepare)(const GemmJob& job, Range rows) = nullptr;
+  // Writes the op's output for `rows` and `panels`.
+  void (*multiply)(const GemmJob& job, Range rows, Range panels, float* scratch) = nullptr;
+};
+
+// One block of one output, on its way into a panel.
+struct WeightPiece {
+  uint8_t* codes = nullptr;
+  int64_t depth = 0;
+  float relative_scale = 0.0F;       // its scale over the largest of its part
+  float* signal_energies = nullptr;  // [depth]; added to, like the next two
+  float* error_energies = nullptr;
+  float* block_norm = nullptr;
+};
+
+// A faster GEMM for E4M3 weights and activations.
+struct IntegerKernels {
+  // Multiplies the codes, exactly, by the power of two that uses their range best, enters them in
+  // the profile, and returns the inverse of that power. It may leave the code 0x7F, meaning 480.
+  float (*normalize)(const WeightPiece& piece) = nullptr;
+  GemmKernel gemm;
+};
+
+}  // namespace fp8serve::cpu

@@ -1,0 +1,45 @@
+#include "kernels/cpu/instruction_sets.h"
+
+#include <hwy/targets.h>
+
+namespace fp8serve::cpu {
+
+// Constant tables, so that no code of an instruction set runs before the CPU is known to have it.
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace neon {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+namespace {
+
+std::vector<InstructionSet> DetectInstructionSets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  const int64_t targets = hwy::SupportedTargets();
+  if ((targets & HWY_AVX3) != 0) {
+    sets.push_back({"avx512", &avx512::kKernels});
+  }
+  if ((targets & HWY_AVX2) != 0) sets.push_back({"avx2", &avx2::kKernels});
+#elif defined(__aarch64__)
+  sets.push_back({"neon", &neon::kKernels});
+#endif
+  sets.push_back({"baseline", &baseline::kKernels});
+  return sets;
+}
+
+}  // namespace
+
+const std::vector<InstructionSet>& SupportedInstructionSets() {
+  static const auto* const sets = new std::vector<InstructionSet>(DetectInstructionSets());
+  return *sets;
+}
+
+}  // namespace fp8serve::cpu

@@ -1,0 +1,139 @@
+// Chooses a GEMM kernel for each row, and divides the product among threads.
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/cpu_weight.h"
+#include "kernels/cpu/operations.h"
+
+namespace fp8serve::cpu {
+namespace {
+
+// Rows are prepared and multiplied this many at a time, which bounds the scratch memory.
+constexpr int64_t kChunkRows = 2 * kMaxTaskRows;
+
+const CpuWeight& WeightOf(const LinearOp& op) { return static_cast<const CpuWeight&>(*op.weight); }
+
+// Where a chunk's arrays lie in the shared scratch memory.
+struct ChunkLayout {
+  ChunkLayout(const PackedWeight& weight, int64_t rows) {
+    const auto place = [&](int64_t bytes_per_row) {
+      const int64_t offset = bytes;
+      bytes += RoundUp(bytes_per_row * Min(rows, kChunkRows), 64);
+      return offset;
+    };
+    row_indices = place(sizeof(int32_t));
+    declined_indices = place(sizeof(int32_t));
+    declined = place(sizeof(bool));
+    row_scales = place(sizeof(float));
+    block_factors = place(weight.blocks * sizeof(float));
+    values = place(weight.blocks * weight.block_depth * sizeof(float));
+  }
+
+  int64_t bytes = 0;
+  int64_t row_indices;
+  int64_t declined_indices;
+  int64_t declined;
+  int64_t row_scales;
+  int64_t block_factors;
+  int64_t values;
+};
+
+void PrepareRows(const GemmKernel& kernel, const GemmJob& job, const Step& step) {
+  const int threads = step.workers.ThreadsFor(job.count * job.weight->padded_inputs / 2);
+  const int64_t tasks = threads == 1 ? 1 : Min(job.count, threads * kTasksPerThread);
+  step.workers.Run(threads, tasks, [&](int64_t task, int /*worker*/) {
+    kernel.prepare(job, PieceOf(job.count, tasks, task));
+  });
+}
+
+void MultiplyRows(const GemmKernel& kernel, const GemmJob& job, const Step& step) {
+  if (job.count == 0) return;
+  const PackedWeight& weight = *job.weight;
+  // Fetching and decoding a weight costs about as much as multiplying it by this many rows.
+  constexpr int64_t kDecodeRows = 8;
+  const int threads = step.workers.ThreadsFor((job.count + kDecodeRows) * weight.outputs *
+                                              weight.padded_inputs / 48);
+  const int64_t wanted_tasks = threads == 1 ? 1 : threads * kTasksPerThread;
+
+  // Every piece of the rows decodes the weights again, so they are split only as far as needed.
+  const int64_t row_pieces = Max(CeilDiv(job.count, kMaxTaskRows),
+                                 Min(CeilDiv(wanted_tasks, weight.panels), job.count / 96));
+  const int64_t piece_rows = RoundUp(CeilDiv(job.count, row_pieces), kernel.tile_rows);
+  const int64_t most_panels = kMaxTaskSums / (piece_rows * weight.panel_width);
+  const int64_t panel_pieces = Max(CeilDiv(weight.panels, most_panels),
+                                   Min(CeilDiv(wanted_tasks, row_pieces), weight.panels));
+  step.workers.Run(threads, row_pieces * panel_pieces, [&](int64_t task, int worker) {
+    kernel.multiply(job, PieceOf(job.count, row_pieces, task / panel_pieces, kernel.tile_rows),
+                    PieceOf(weight.panels, panel_pieces, task % panel_pieces),
+                    step.ScratchOf(worker));
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<ScratchSize> Plan(const LinearOp& op, int64_t rows) {
+  if (op.weight == nullptr || op.input.present() == op.quantized_input.codes.present()) {
+    return absl::InvalidArgumentError("a linear operation needs a weight and exactly one input");
+  }
+  const PackedWeight& weight = WeightOf(op).packed();
+  const QuantizedMatrix& quantized = op.quantized_input;
+  const int64_t inputs = op.input.present() ? op.input.columns : quantized.codes.columns;
+  if (inputs != WeightOf(op).inputs() || op.output.columns != weight.outputs) {
+    return absl::InvalidArgumentError(absl::StrCat("a weight of [", weight.outputs, ", ",
+                                                   WeightOf(op).inputs(), "] cannot turn ", inputs,
+                                                   " columns into ", op.output.columns));
+  }
+  if (quantized.codes.present() && !IsFp8(weight.dtype)) {
+    return absl::InvalidArgumentError("FP8 activations need an FP8 weight");
+  }
+  if (quantized.token_inverse_scales != nullptr && quantized.block_columns < inputs &&
+      quantized.block_columns % weight.block_depth != 0) {
+    return absl::InvalidArgumentError("token scales must come in the weight's column blocks");
+  }
+  return ScratchSize{.shared_bytes = ChunkLayout(weight, rows).bytes,
+                     .worker_floats = kGemmScratchFloats};
+}
+
+void Run(const LinearOp& op, const Step& step) {
+  const CpuWeight& weight = WeightOf(op);
+  const ChunkLayout layout(weight.packed(), step.rows);
+  std::byte* scratch = step.shared_scratch;
+  auto* indices = reinterpret_cast<int32_t*>(scratch + layout.row_indices);
+  auto* declined_indices = reinterpret_cast<int32_t*>(scratch + layout.declined_indices);
+  GemmJob job = {.op = &op,
+                 .weight = &weight.packed(),
+                 .profile = weight.profile(),
+                 .values = scratch + layout.values,
+                 .block_factors = reinterpret_cast<float*>(scratch + layout.block_factors),
+                 .row_scales = reinterpret_cast<float*>(scratch + layout.row_scales),
+                 .declined = reinterpret_cast<bool*>(scratch + layout.declined)};
+  const bool try_integers = job.profile != nullptr && op.quantized_input.codes.present();
+
+  const int64_t chunks = CeilDiv(step.rows, kChunkRows);
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    const Range rows = PieceOf(step.rows, chunks, chunk);
+    std::iota(indices, indices + rows.size(), rows.begin);
+    job.rows = indices;
+    job.count = rows.size();
+
+    if (try_integers) {
+      const GemmKernel& kernel = step.instruction_set.integer_kernels->gemm;
+      PrepareRows(kernel, job, step);
+      int64_t declined = 0;
+      job.count = 0;
+      for (int64_t i = 0; i < rows.size(); ++i) {
+        (job.declined[i] ? declined_indices[declined++] : indices[job.count++]) = indices[i];
+      }
+      if (declined > 0) PrepareRows(kernel, job, step);
+      MultiplyRows(kernel, job, step);
+      job.rows = declined_indices;
+      job.count = declined;
+    }
+    PrepareRows(step.kernels().float_gemm, job, step);
+    MultiplyRows(step.kernels().float_gemm, job, step);
+  }
+}
+
+}  // namespace fp8serve::cpu

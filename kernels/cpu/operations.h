@@ -1,0 +1,66 @@
+#pragma once
+
+// Runs each operation: divides it among threads and calls the kernels.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "kernels/cpu/instruction_sets.h"
+#include "kernels/cpu/workers.h"
+#include "kernels/ops.h"
+
+namespace fp8serve::cpu {
+
+struct ScratchSize {
+  int64_t shared_bytes = 0;
+  int64_t worker_floats = 0;
+};
+
+// One launch of a program.
+struct Step {
+  const InstructionSet& instruction_set;
+  Workers& workers;
+  int64_t rows;  // the live ones
+  RowReport* reports;
+  std::byte* shared_scratch;
+  float* worker_scratch;
+  int64_t worker_floats;
+
+  const Kernels& kernels() const { return *instruction_set.kernels; }
+  float* ScratchOf(int worker) const { return worker_scratch + worker * worker_floats; }
+};
+
+// Plan checks an operation and says what it needs for up to `rows` rows.
+ScratchSize Plan(const NormalizeOp& op, int64_t rows);
+ScratchSize Plan(const ActivateOp& op, int64_t rows);
+ScratchSize Plan(const MapOp& op, int64_t rows);
+ScratchSize Plan(const EmbedOp& op, int64_t rows);
+ScratchSize Plan(const RotateOp& op, int64_t rows);
+ScratchSize Plan(const PoolOp& op, int64_t rows);
+ScratchSize Plan(const CommitScalesOp& op, int64_t rows);
+absl::StatusOr<ScratchSize> Plan(const LinearOp& op, int64_t rows);
+absl::StatusOr<ScratchSize> Plan(const AttendOp& op, int64_t rows);
+
+void Run(const NormalizeOp& op, const Step& step);
+void Run(const ActivateOp& op, const Step& step);
+void Run(const MapOp& op, const Step& step);
+void Run(const EmbedOp& op, const Step& step);
+void Run(const RotateOp& op, const Step& step);
+void Run(const PoolOp& op, const Step& step);
+void Run(const CommitScalesOp& op, const Step& step);
+void Run(const LinearOp& op, const Step& step);
+void Run(const AttendOp& op, const Step& step);
+
+// The `index`-th of `pieces` nearly equal ranges of [0, total), with boundaries on multiples of
+// `unit`.
+inline Range PieceOf(int64_t total, int64_t pieces, int64_t index, int64_t unit = 1) {
+  const int64_t units = CeilDiv(total, unit);
+  return {Min(units * index / pieces * unit, total),
+          Min(units * (index + 1) / pieces * unit, total)};
+}
+
+// Enough for threads to even out their speeds.
+inline constexpr int64_t kTasksPerThread = 8;
+
+}  // namespace fp8serve::cpu

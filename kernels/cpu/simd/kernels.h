@@ -1,0 +1,72 @@
+#pragma once
+
+// The entries of this instruction set's table, which kernel_table.h describes, and what they share.
+
+#include "kernels/cpu/kernel_table.h"
+#include "kernels/cpu/simd/vectors.h"
+
+namespace fp8serve::cpu::FP8SERVE_SIMD {
+
+void Widen(DType dtype, const void* from, int64_t count, float multiplier, float* to);
+void Narrow(const float* from, int64_t count, float multiplier, DType dtype, void* to);
+uint32_t LargestMagnitude(const float* values, int64_t count);
+int64_t FindNonFinite(DType dtype, const void* values, int64_t count);
+
+void NormalizeRows(const NormalizeOp& op, const RowPass& pass);
+void ActivateRows(const ActivateOp& op, const RowPass& pass);
+void MapRows(const MapOp& op, const RowPass& pass);
+void EmbedRows(const EmbedOp& op, const RowPass& pass);
+void RotateRows(const RotateOp& op, const RowPass& pass);
+void PoolRows(const PoolOp& op, const RowPass& pass);
+void Attend(const AttendOp& op, const AttentionTask& task);
+
+void PackBlock(DType dtype, const std::byte* rows, int64_t depth, std::byte* block);
+void PrepareFloats(const GemmJob& job, Range rows);
+void MultiplyFloats(const GemmJob& job, Range rows, Range panels, float* scratch);
+
+// Rounds each value to a compute dtype, in place.
+void RoundTo(DType dtype, float* values, int64_t count);
+
+// Checks, stores and casts one row's result. `values` has room for the padding, which this zeroes.
+void SinkRow(const RowSink& sink, uint32_t fault, const RowPass& pass, int64_t row, float* values,
+             int64_t columns);
+
+// A row as floats: itself if it is FP32, or else a copy in `buffer`.
+HWY_INLINE const float* RowAsFloats(const Matrix& matrix, int64_t row, float* buffer) {
+  if (matrix.dtype == DType::kFp32) return static_cast<const float*>(matrix.At(row));
+  Widen(matrix.dtype, matrix.At(row), matrix.columns, 1.0F, buffer);
+  return buffer;
+}
+
+HWY_INLINE bool AllFinite(const float* values, int64_t count) {
+  return LargestMagnitude(values, count) < kInfinityBits;
+}
+
+// The sum of term(x) over an array, where term(`padding`) must be 0.
+template <class Term>
+HWY_INLINE float SumOver(const float* values, int64_t count, float padding, const Term& term) {
+  Floats sums[4] = {Zeros(), Zeros(), Zeros(), Zeros()};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    FP8SERVE_UNROLL
+    for (int v = 0; v < 4; ++v)
+      sums[v] = hn::Add(sums[v], term(LoadFloats(values + i + v * kLanes)));
+  }
+  for (; i + kLanes <= count; i += kLanes) sums[0] = hn::Add(sums[0], term(LoadFloats(values + i)));
+  if (i < count) {
+    float tail[kLanes];
+    for (int64_t j = 0; j < kLanes; ++j) tail[j] = i + j < count ? values[i + j] : padding;
+    sums[1] = hn::Add(sums[1], term(LoadFloats(tail)));
+  }
+  return SumOf(hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));
+}
+
+// The sum of (x - center)^2.
+HWY_INLINE float SumOfSquares(const float* values, int64_t count, float center = 0.0F) {
+  return SumOver(values, count, center, [center](Floats x) {
+    const Floats offset = hn::Sub(x, Splat(center));
+    return hn::Mul(offset, offset);
+  });
+}
+
+}  // namespace fp8serve::cpu::FP8SERVE_SIMD
