@@ -7,6 +7,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 option(FP8SERVE_TESTS "Build the tests" ON)
+option(FP8SERVE_FULL_TESTS "Add the tests that are slow or need PyTorch and model downloads" OFF)
+set(FP8SERVE_PYTHON "" CACHE FILEPATH "A Python that has tests/requirements.txt, for client tests")
 option(FP8SERVE_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(FP8SERVE_WERROR "Treat compiler warnings as errors" OFF)
 set(FP8SERVE_SANITIZE "" CACHE STRING "Value of -fsanitize=, such as address,undefined or thread")
@@ -18,6 +20,14 @@ include(cmake/dependencies.cmake)
 add_subdirectory(kernels)
 add_subdirectory(engine)
 add_subdirectory(server)
+
+# What a user runs, without the tests.
+add_custom_target(product)
+foreach(target fp8serve fp8serve_cuda)
+  if(TARGET ${target})
+    add_dependencies(product ${target})
+  endif()
+endforeach()
 
 if(FP8SERVE_TESTS)
   enable_testing()

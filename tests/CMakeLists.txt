@@ -21,6 +21,27 @@ function(fp8serve_add_device_test target)
   endforeach()
 endfunction()
 
+# fp8serve_add_python_test(NAME PATHS ... [FULL] [LABELS ...] [ENVIRONMENT ...]): runs pytest on
+# PATHS, with FP8SERVE_BINARY set. FULL: only with FP8SERVE_FULL_TESTS.
+function(fp8serve_add_python_test name)
+  cmake_parse_arguments(ARG "FULL" "" "PATHS;LABELS;ENVIRONMENT" ${ARGN})
+  if(NOT FP8SERVE_PYTHON)
+    set(reason "needs the Python packages that scripts/test installs")
+  elseif(ARG_FULL AND NOT FP8SERVE_FULL_TESTS)
+    set(reason "runs with scripts/test --full")
+  endif()
+  if(reason)
+    add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
+    set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "^skipped")
+    return()
+  endif()
+  add_test(NAME ${name} COMMAND ${FP8SERVE_PYTHON} -B -m pytest -q ${ARG_PATHS}
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  list(APPEND ARG_ENVIRONMENT FP8SERVE_BINARY=${PROJECT_BINARY_DIR}/fp8serve)
+  set_tests_properties(${name} PROPERTIES
+    LABELS "${ARG_LABELS}" ENVIRONMENT "${ARG_ENVIRONMENT}" TIMEOUT 3600)
+endfunction()
+
 add_subdirectory(kernels)
 add_subdirectory(loading)
 add_subdirectory(engine)

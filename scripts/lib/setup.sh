@@ -1,0 +1,80 @@
+# shellcheck shell=bash
+# Set-up that the scripts share. Source it; progress goes to stderr.
+
+ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)"
+BUILD="$ROOT/build"
+CACHE="${XDG_CACHE_HOME:-$HOME/.cache}/fp8serve"
+
+say() {
+  printf 'fp8serve: %s\n' "$*" >&2
+}
+
+# install_packages NAME...: installs those that are missing.
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "this is not Debian or Ubuntu; assuming that you have installed the likes of: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    if [[ "$(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null)" != installed* ]]; then
+      missing+=("$package")
+    fi
+  done
+  ((${#missing[@]})) || return 0
+  say "installing ${missing[*]}"
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      say "there is no sudo; as root, run: apt-get install ${missing[*]}"
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+install_build_packages() {
+  local packages
+  mapfile -t packages < <(grep -v '^#' "$ROOT/scripts/lib/packages.txt")
+  install_packages "${packages[@]}"
+}
+
+# python_environment NAME REQUIREMENTS...: prints the interpreter of an environment that has them.
+python_environment() {
+  local folder="$CACHE/venv-$1" wanted file arguments=()
+  shift
+  wanted="$(cat "$@")"
+  if [[ "$(cat "$folder/installed.txt" 2>/dev/null)" != "$wanted" ]] ||
+    ! "$folder/bin/python" -c '' 2>/dev/null; then
+    say "installing Python packages into $folder"
+    for file in "$@"; do arguments+=(-r "$file"); done
+    python3 -m venv "$folder" >&2 || return
+    "$folder/bin/python" -m pip install --quiet "${arguments[@]}" >&2 || return
+    printf '%s\n' "$wanted" >"$folder/installed.txt"
+  fi
+  printf '%s\n' "$folder/bin/python"
+}
+
+# Those of this machine's GPUs, or Hopper's if it has none. Plain CMake builds for all.
+cuda_architectures() {
+  local found
+  found="$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null |
+    grep -E '^[0-9]+\.[0-9]$' | tr -d . | sort -u | paste -sd ';')" || true
+  printf '%s\n' "${FP8SERVE_CUDA_ARCHITECTURES:-${found:-90}}"
+}
+
+# configure [CMAKE_ARGUMENT...]
+configure() {
+  local first_time=()
+  if [[ ! -f "$BUILD/CMakeCache.txt" ]]; then
+    first_time=(-G Ninja "-DFP8SERVE_CUDA_ARCHITECTURES=$(cuda_architectures)")
+  fi
+  cmake -S "$ROOT" -B "$BUILD" --log-level=NOTICE "${first_time[@]}" "$@" >&2
+}
+
+# build [TARGET...]
+build() {
+  cmake --build "$BUILD" --parallel "$(nproc)" ${1:+--target} "$@" >&2
+}
