@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/checkpoint/safetensors.h"
+#include "engine/host_tensor.h"
+
+namespace fp8serve {
+
+// The tensors of one file or of a set of shards.
+struct Checkpoint {
+  std::string source;  // the file or the index, for messages
+  std::map<std::string, StoredTensor, std::less<>> tensors;
+
+  const StoredTensor* Find(std::string_view name) const {
+    const auto found = tensors.find(name);
+    return found != tensors.end() ? &found->second : nullptr;
+  }
+};
+
+// Opens STEM.safetensors, or the shards that STEM.safetensors.index.json names, or else the
+// folder's only safetensors file.
+absl::StatusOr<Checkpoint> OpenCheckpoint(const std::filesystem::path& folder,
+                                          const std::string& stem = "model");
+
+absl::StatusOr<Checkpoint> MakeCheckpoint(std::vector<HostTensor> tensors);
+
+// Whether a path from a file stays below the folder that it starts at.
+bool IsPathWithinFolder(std::string_view path);
+
+}  // namespace fp8serve

@@ -1,0 +1,224 @@
+#include "engine/families/positions.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "absl/strings/str_cat.h"
+
+namespace fp8serve {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+constexpr double kLeastRopeFactor = 1e-6;
+constexpr double kMostRopeFactor = 1e12;
+constexpr int64_t kMostRopePositions = std::numeric_limits<int32_t>::max();
+
+struct RopeContext {
+  Config parameters;
+  double theta = 0.0;
+  int64_t trained_positions = 0;  // before the context was extended
+
+  double Factor(std::string_view key, std::optional<double> fallback) const {
+    return parameters.Number(key, fallback, kLeastRopeFactor, kMostRopeFactor);
+  }
+
+  void AllowOnly(std::vector<std::string_view> keys) const {
+    keys.insert(keys.end(), {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor",
+                             "original_max_position_embeddings"});
+    parameters.AllowOnly(keys);
+  }
+};
+
+// Each kind adjusts the plain frequencies.
+using RopeKind = void (*)(const RopeContext&, RopeSetting&);
+
+void KeepRopePlain(const RopeContext& context, RopeSetting& /*setting*/) {
+  context.AllowOnly({});
+  if (context.Factor("factor", 1.0) != 1.0 && !context.parameters.Has("rope_type") &&
+      !context.parameters.Has("type")) {
+    context.parameters.Fail("rope_type", "is missing, so the factor has no meaning");
+  }
+}
+
+void ScaleRopeLinearly(const RopeContext& context, RopeSetting& setting) {
+  context.AllowOnly({});
+  const auto factor = static_cast<float>(context.Factor("factor", kRequired));
+  for (float& frequency : setting.rope.inverse_frequencies) frequency /= factor;
+}
+
+// Slows a frequency by `factor` where `share` is 1, and not at all where it is 0.
+float BlendFrequency(double frequency, double factor, double share) {
+  share = std::clamp(share, 0.0, 1.0);
+  return static_cast<float>(frequency * (1 - share) + frequency / factor * share);
+}
+
+void ScaleRopeAsLlama3(const RopeContext& context, RopeSetting& setting) {
+  context.AllowOnly({"low_freq_factor", "high_freq_factor"});
+  const double factor = context.Factor("factor", kRequired);
+  const double low = context.Factor("low_freq_factor", kRequired);
+  const double high = context.Factor("high_freq_factor", kRequired);
+  if (high < low) context.parameters.Fail("high_freq_factor", "is below low_freq_factor");
+  for (float& frequency : setting.rope.inverse_frequencies) {
+    const double turns = static_cast<double>(context.trained_positions) * frequency / kTurn;
+    frequency = BlendFrequency(frequency, factor, (high - turns) / std::max(high - low, 1e-30));
+  }
+}
+
+void ScaleRopeAsYarn(const RopeContext& context, RopeSetting& setting) {
+  context.AllowOnly({"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
+                     "truncate", "finetuned"});
+  const Config& parameters = context.parameters;
+  const auto trained = static_cast<double>(context.trained_positions);
+  const double factor =
+      context.Factor("factor", static_cast<double>(setting.max_positions) / trained);
+  const auto magnitude = [&](double weight) {
+    return factor <= 1 ? 1.0 : 0.1 * weight * std::log(factor) + 1;
+  };
+  const bool weighted = parameters.Enables("mscale") && parameters.Enables("mscale_all_dim");
+  setting.rope.magnitude = static_cast<float>(context.Factor(
+      "attention_factor", weighted ? magnitude(context.Factor("mscale", kRequired)) /
+                                         magnitude(context.Factor("mscale_all_dim", kRequired))
+                                   : magnitude(1.0)));
+
+  std::vector<float>& frequencies = setting.rope.inverse_frequencies;
+  const auto pairs = static_cast<double>(frequencies.size());
+  // The pair that makes this many turns over the trained length.
+  const auto pair_of = [&](std::string_view key, double usual_turns) {
+    const double turns = parameters.Enables(key) ? context.Factor(key, kRequired) : usual_turns;
+    return pairs * std::log(trained / (turns * kTurn)) / std::log(context.theta);
+  };
+  double first = pair_of("beta_fast", 32);
+  double last = pair_of("beta_slow", 1);
+  if (parameters.Flag("truncate", true)) {
+    first = std::floor(first);
+    last = std::ceil(last);
+  }
+  first = std::max(first, 0.0);
+  last = std::min(last, 2 * pairs - 1);
+  if (first == last) last += 0.001;
+  for (size_t i = 0; i < frequencies.size(); ++i) {
+    frequencies[i] =
+        BlendFrequency(frequencies[i], factor, (static_cast<double>(i) - first) / (last - first));
+  }
+  // Users enable YaRN by adding its parameters, and leave max_position_embeddings alone.
+  const double extended = std::min(factor * trained, static_cast<double>(kMostRopePositions));
+  setting.max_positions = std::max(setting.max_positions, static_cast<int64_t>(extended));
+}
+
+// Past the trained length, LongRoPE changes the frequencies of a whole batch. It stops there.
+void ScaleRopeAsLongrope(const RopeContext& context, RopeSetting& setting) {
+  context.AllowOnly({"attention_factor", "short_factor", "long_factor"});
+  std::vector<float>& frequencies = setting.rope.inverse_frequencies;
+  const std::vector<double> factors =
+      context.parameters.Numbers("short_factor", kLeastRopeFactor, kMostRopeFactor);
+  if (factors.size() != frequencies.size()) {
+    context.parameters.Fail(
+        "short_factor", absl::StrCat("must have ", frequencies.size(), " entries for longrope"));
+    return;
+  }
+  for (size_t i = 0; i < factors.size(); ++i) frequencies[i] /= static_cast<float>(factors[i]);
+  const auto trained = static_cast<double>(context.trained_positions);
+  const double factor =
+      context.Factor("factor", static_cast<double>(setting.max_positions) / trained);
+  setting.rope.magnitude = static_cast<float>(context.Factor(
+      "attention_factor", factor <= 1 ? 1.0 : std::sqrt(1 + std::log(factor) / std::log(trained))));
+  setting.max_positions = std::min(setting.max_positions, context.trained_positions);
+}
+
+Config RopeParametersFor(const FamilyConfig& config, bool sliding_layer) {
+  const Config& file = config.file();
+  const bool old_spelling = file.Enables("rope_scaling");
+  if (old_spelling && file.Enables("rope_parameters") &&
+      file.Find("rope_scaling")->children != file.Find("rope_parameters")->children) {
+    file.Fail("rope_scaling", "and rope_parameters are both set, and differ; keep one");
+  }
+  Config parameters = file.Section(old_spelling ? "rope_scaling" : "rope_parameters");
+  if (!config.Reads("rope_local_base_freq")) return parameters;
+
+  // Gemma 3 has a set for each type of layer. The old spelling is that of full attention.
+  if (old_spelling && !parameters.Has("full_attention")) {
+    return sliding_layer ? Config() : parameters;
+  }
+  parameters.AllowOnly({"full_attention", "sliding_attention"});
+  return parameters.Section(sliding_layer ? "sliding_attention" : "full_attention");
+}
+
+RopeKind ReadRopeKind(const FamilyConfig& config, const Config& parameters) {
+  static constexpr Named<RopeKind> kKinds[] = {{"default", KeepRopePlain},
+                                               {"linear", ScaleRopeLinearly},
+                                               {"llama3", ScaleRopeAsLlama3},
+                                               {"yarn", ScaleRopeAsYarn},
+                                               {"longrope", ScaleRopeAsLongrope}};
+  const char* key = parameters.Has("rope_type") ? "rope_type" : "type";
+  std::string name = parameters.Text(key, "default");
+  // Phi-3's earlier names for it.
+  if (config.Reads("partial_rotary_factor") && (name == "su" || name == "yarn")) name = "longrope";
+  return parameters.Match(key, name, kKinds);
+}
+
+int64_t ReadRotaryWidth(const FamilyConfig& config, const Config& parameters, int64_t head_size) {
+  constexpr std::string_view kKey = "partial_rotary_factor";
+  const Config& holder = parameters.Has(kKey) ? parameters : config.file();
+  const double share = holder.Number(kKey, 1.0, 0.0, 1.0);
+  if (share != 1.0 && !config.Reads(kKey))
+    holder.Fail(kKey, "is not supported for this model type");
+  const auto width = static_cast<int64_t>(static_cast<double>(head_size) * share);
+  if (width == 0 || width % 2 != 0) {
+    holder.Fail(share != 1.0 ? kKey : "head_dim",
+                absl::StrCat("gives RoPE ", width, " elements of each head, but it turns pairs"));
+  }
+  return width;
+}
+
+}  // namespace
+
+RopeSetting ReadRope(const FamilyConfig& config, int64_t head_size, int64_t max_positions,
+                     bool sliding_layer) {
+  const Config& file = config.file();
+  RopeContext context = {.parameters = RopeParametersFor(config, sliding_layer)};
+  const RopeKind kind = ReadRopeKind(config, context.parameters);
+
+  constexpr double kLeastTheta = 1.001;
+  const bool local = sliding_layer && config.Reads("rope_local_base_freq");
+  const double outer_theta =
+      file.Number(local ? "rope_local_base_freq" : "rope_theta", 10000.0, kLeastTheta, kFloatMax);
+  context.theta = context.parameters.Number("rope_theta", outer_theta, kLeastTheta, kFloatMax);
+  // Unlike theta, the outer value wins.
+  constexpr std::string_view kTrainedKey = "original_max_position_embeddings";
+  context.trained_positions =
+      (file.Has(kTrainedKey) ? file : context.parameters)
+          .Integer(kTrainedKey, std::max<int64_t>(max_positions, 2), 2, kMostRopePositions);
+
+  RopeSetting setting = {.max_positions = max_positions};
+  const int64_t width = ReadRotaryWidth(config, context.parameters, head_size);
+  for (int64_t i = 0; i + 1 < width; i += 2) {
+    // In FP32, as in transformers: an angle multiplies any difference by the position.
+    const float exponent = static_cast<float>(i) / static_cast<float>(width);
+    setting.rope.inverse_frequencies.push_back(
+        1.0F / std::pow(static_cast<float>(context.theta), exponent));
+  }
+  kind(context, setting);
+  return setting;
+}
+
+std::vector<int32_t> RelativeBuckets(int32_t buckets, int32_t max_distance) {
+  const int32_t each_way = buckets / 2;
+  const int32_t exact = each_way / 2;
+  const auto log_range = static_cast<float>(std::log(static_cast<double>(max_distance) / exact));
+  std::vector<int32_t> result;
+  for (int32_t offset = -max_distance; offset <= max_distance; ++offset) {
+    int32_t bucket = std::abs(offset);
+    if (bucket >= exact) {
+      // In FP32 and in this order, so that distances on a boundary fall as they do in transformers.
+      const float place = std::log(static_cast<float>(bucket) / static_cast<float>(exact)) /
+                          log_range * static_cast<float>(each_way - exact);
+      bucket = std::min(exact + static_cast<int32_t>(place), each_way - 1);
+    }
+    result.push_back(bucket + (offset > 0 ? each_way : 0));
+  }
+  return result;
+}
+
+}  // namespace fp8serve

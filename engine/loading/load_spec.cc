@@ -1,0 +1,143 @@
+#include "engine/loading/load_spec.h"
+
+#include "absl/strings/str_cat.h"
+#include "engine/checkpoint/checkpoint.h"
+#include "engine/checkpoint/config.h"
+#include "engine/checkpoint/fp8_dialect.h"
+#include "engine/families/family.h"
+#include "engine/families/layernorm_mlp.h"
+#include "engine/families/sentence_modules.h"
+#include "engine/families/transformer.h"
+#include "engine/loading/lora_adapter.h"
+#include "engine/loading/options_file.h"
+#include "engine/loading/parameter_binder.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+namespace {
+
+struct ModelFiles {
+  Config config;
+  Config quantization;
+  Checkpoint checkpoint;
+  SentenceModules modules;
+};
+
+// Null for layernorm_mlp.
+absl::StatusOr<const Family*> FamilyOf(const Config& config) {
+  std::vector<std::string_view> types = {kLayernormMlpType};
+  for (const Family& family : Families()) types.push_back(family.model_type);
+  const size_t index = config.MatchIndex("model_type", config.Text("model_type", kRequired), types);
+  RETURN_IF_ERROR(config.status());
+  return index == 0 ? nullptr : &Families()[index - 1];
+}
+
+absl::StatusOr<ModelSpec> BuildModelSpec(const ModelFiles& files, const ModelOptions& options) {
+  ASSIGN_OR_RETURN(const Family* family, FamilyOf(files.config));
+  ASSIGN_OR_RETURN(const Fp8Dialect dialect, ReadFp8Dialect(files.quantization));
+  ModelSpec spec;
+  spec.options = options;
+  ASSIGN_OR_RETURN(DTypePolicy policy, DTypePolicy::Make(options, files.checkpoint, spec.warnings));
+  ParameterBinder binder(files.checkpoint, dialect, std::move(policy));
+
+  if (family != nullptr) {
+    RETURN_IF_ERROR(BindTransformer(*family, files.config, files.modules, binder, spec));
+  } else {
+    RETURN_IF_ERROR(BindLayernormMlp(files.config, binder, spec));
+  }
+  for (const auto& [name, folder] : options.adapters) {
+    ASSIGN_OR_RETURN(const LoraAdapter adapter, OpenLoraAdapter(name, folder));
+    RETURN_IF_ERROR(AttachLoraAdapter(adapter, family, spec));
+  }
+  return spec;
+}
+
+// A path in fp8serve.json: from the file's folder on, or else a Hub id.
+absl::StatusOr<std::filesystem::path> FindNamedFolder(const std::filesystem::path& file,
+                                                      const std::string& key,
+                                                      const std::filesystem::path& path) {
+  const std::filesystem::path nearby = file.parent_path() / path;
+  // A folder of that name in the working directory must not stand in for the Hub id.
+  const bool may_be_hub_id = !PathExists(nearby) && !PathExists(path);
+  if (may_be_hub_id) {
+    if (auto snapshot = FindModelFolder(path.string()); snapshot.ok()) return snapshot;
+  }
+  auto folder = FindModelFolder(nearby.string());
+  if (folder.ok()) return folder;
+  const std::string problem = PathExists(nearby)
+                                  ? std::string(folder.status().message())
+                                  : Quoted(nearby.string()) + " is not a folder or a cached Hub id";
+  return absl::Status(folder.status().code(),
+                      absl::StrCat(file.string(), ": ", key, ": ", problem));
+}
+
+absl::StatusOr<ModelFiles> OpenModelFiles(const std::filesystem::path& folder) {
+  ModelFiles files;
+  ASSIGN_OR_RETURN(files.modules, ReadSentenceModules(folder));
+  const std::filesystem::path base =
+      files.modules.transformer_path.empty() ? folder : folder / files.modules.transformer_path;
+  if (!PathExists(base / "config.json") && PathExists(base / "adapter_config.json")) {
+    return absl::InvalidArgumentError(
+        base.string() +
+        ": a LoRA adapter, not a model; name it under \"adapters\" in its base model's "
+        "fp8serve.json");
+  }
+  ASSIGN_OR_RETURN(files.config, Config::Read(base / "config.json"));
+  // An unknown family matters more than anything about its weights.
+  RETURN_IF_ERROR(FamilyOf(files.config).status());
+
+  files.quantization = files.config.Section("quantization_config");
+  if (!files.config.Enables("quantization_config")) {
+    if (PathExists(base / "hf_quant_config.json")) {
+      ASSIGN_OR_RETURN(files.quantization, Config::Read(base / "hf_quant_config.json"));
+    } else {
+      files.quantization = files.config.Section("compression_config");
+    }
+  }
+  ASSIGN_OR_RETURN(files.checkpoint, OpenCheckpoint(base));
+  files.checkpoint.tensors.merge(files.modules.dense_weights.tensors);
+  return files;
+}
+
+}  // namespace
+
+absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder,
+                                        const ModelOptions& defaults) {
+  ModelOptions options = defaults;
+  std::filesystem::path checkpoint_folder = folder;
+  if (const std::filesystem::path path = folder / "fp8serve.json"; PathExists(path)) {
+    ASSIGN_OR_RETURN(const Config file, Config::Read(path));
+    const std::string elsewhere = file.Text("path", "");
+    ASSIGN_OR_RETURN(options, ReadModelOptions(file, defaults));
+    if (!elsewhere.empty()) {
+      ASSIGN_OR_RETURN(checkpoint_folder, FindNamedFolder(path, "path", elsewhere));
+    }
+    for (const std::string& name : file.Section("adapters").Keys()) {
+      ASSIGN_OR_RETURN(options.adapters[name],
+                       FindNamedFolder(path, "adapter " + Quoted(name), options.adapters[name]));
+    }
+  }
+  ASSIGN_OR_RETURN(const ModelFiles files, OpenModelFiles(checkpoint_folder));
+  ASSIGN_OR_RETURN(ModelSpec spec, BuildModelSpec(files, options));
+  if (!spec.embedding_head && PathExists(checkpoint_folder / "1_Pooling")) {
+    spec.warnings.emplace_back(
+        "there is no output \"embedding\", since no modules.json lists the folder 1_Pooling");
+  }
+  if (PathExists(checkpoint_folder / "adapter_config.json") && options.adapters.empty()) {
+    spec.warnings.emplace_back(
+        "the adapter in the model's folder is not used; name it under \"adapters\" in "
+        "fp8serve.json");
+  }
+  return spec;
+}
+
+absl::StatusOr<ModelSpec> MakeModelSpec(std::string_view config, std::vector<HostTensor> tensors,
+                                        const ModelOptions& options) {
+  ModelFiles files;
+  ASSIGN_OR_RETURN(files.config, Config::Parse(config, "config.json"));
+  files.quantization = files.config.Section("quantization_config");
+  ASSIGN_OR_RETURN(files.checkpoint, MakeCheckpoint(std::move(tensors)));
+  return BuildModelSpec(files, options);
+}
+
+}  // namespace fp8serve

@@ -1,0 +1,265 @@
+#include "engine/loading/parameter_binder.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "engine/checkpoint/json.h"
+#include "engine/checkpoint/scale_tensors.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+namespace {
+
+constexpr const char* kScaleReason = "step 1: quantisation scale";
+
+ParameterInfo DescribeDecision(const StoredTensor& tensor, const DTypeDecision& decision) {
+  ParameterInfo info = DescribeTensor(tensor, decision.reason);
+  info.dtype = DTypeName(decision.dtype);
+  info.bytes = tensor.elements * ElementBytes(decision.dtype);
+  return info;
+}
+
+bool IsExtraState(const std::string& name) { return name.ends_with("_extra_state"); }
+
+}  // namespace
+
+ParameterInfo DescribeTensor(const StoredTensor& tensor, std::string reason) {
+  return {tensor.name,       tensor.shape, tensor.type->name,
+          tensor.type->name, tensor.bytes, std::move(reason)};
+}
+
+ParameterBinder::ParameterBinder(const Checkpoint& checkpoint, const Fp8Dialect& dialect,
+                                 DTypePolicy policy)
+    : checkpoint_(checkpoint), dialect_(dialect), policy_(std::move(policy)) {
+  expects_scales_ =
+      dialect.declared ||
+      std::any_of(checkpoint.tensors.begin(), checkpoint.tensors.end(),
+                  [](const auto& entry) { return ScaleKindOf(entry.first) == ScaleKind::kWeight; });
+}
+
+absl::StatusOr<const StoredTensor*> ParameterBinder::Require(
+    const std::string& name, const std::vector<int64_t>& shape) const {
+  RETURN_IF_ERROR(status_);
+  const StoredTensor* tensor = checkpoint_.Find(name);
+  if (tensor == nullptr) {
+    return absl::InvalidArgumentError(absl::StrCat(checkpoint_.source, ": tensor ", Quoted(name),
+                                                   " is missing; expected the shape ",
+                                                   ShapeText(shape)));
+  }
+  if (!tensor->type->dtype) {
+    return tensor->Error(absl::StrCat("is ", tensor->type->name, " (",
+                                      std::string(tensor->type->code),
+                                      "), which is not supported for a parameter"));
+  }
+  if (tensor->shape != shape) {
+    return tensor->Error(absl::StrCat("has the shape ", ShapeText(tensor->shape),
+                                      ", but the config calls for ", ShapeText(shape)));
+  }
+  return tensor;
+}
+
+absl::StatusOr<DTypeDecision> ParameterBinder::Take(const StoredTensor& tensor,
+                                                    ParameterRole role) {
+  ASSIGN_OR_RETURN(DTypeDecision decision, policy_.Decide(tensor, role));
+  taken_[tensor.name] = DescribeDecision(tensor, decision);
+  return decision;
+}
+
+const StoredTensor* ParameterBinder::TakeScale(const std::string& weight, bool of_input) {
+  const StoredTensor* scale =
+      FindScale(checkpoint_, weight, of_input ? ScaleKind::kInput : ScaleKind::kWeight);
+  if (scale != nullptr) taken_[scale->name] = DescribeTensor(*scale, kScaleReason);
+  return scale;
+}
+
+absl::Status ParameterBinder::AllowUnscaled(const StoredTensor& tensor) {
+  if (expects_scales_) {
+    return tensor.Error(absl::StrCat("is FP8, but its scale, such as ",
+                                     Quoted(tensor.name + "_scale"), ", is missing"));
+  }
+  has_unscaled_fp8_ = true;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ScaleGrid> ParameterBinder::TakeWeightScales(const StoredMatrix& matrix) {
+  const StoredTensor* scales = TakeScale(matrix.tensor.name, /*of_input=*/false);
+  if (!IsFp8(*matrix.tensor.type->dtype)) {
+    if (scales == nullptr) return ScaleGrid();
+    return scales->Error(absl::StrCat("is a scale, but its weight ", Quoted(matrix.tensor.name),
+                                      " is ", matrix.tensor.type->name, " and not FP8"));
+  }
+  if (scales != nullptr) return ReadWeightScales(*scales, matrix, dialect_.block);
+  RETURN_IF_ERROR(AllowUnscaled(matrix.tensor));
+  return ScaleGrid{{matrix.rows, matrix.columns}, {1.0F}};
+}
+
+absl::StatusOr<VectorSpec> ParameterBinder::BindVector(const std::string& name,
+                                                       const std::vector<int64_t>& shape) {
+  ASSIGN_OR_RETURN(const StoredTensor* found, Require(name, shape));
+  if (IsFp8(*found->type->dtype) && expects_scales_) {
+    return found->Error("is FP8, which only a matrix can be in a checkpoint that has scales");
+  }
+  ASSIGN_OR_RETURN(const DTypeDecision decision, Take(*found, ParameterRole::kNeverFp8));
+  return VectorSpec{
+      name, found->elements, decision.computes_in_fp32,
+      [tensor = *found, dtype = decision.dtype] { return ReadVector(tensor, dtype); }};
+}
+
+absl::StatusOr<MatrixSpec> ParameterBinder::BindMatrix(const std::string& name, ParameterRole role,
+                                                       const MatrixLayout& layout) {
+  std::vector<int64_t> shape = {layout.rows, layout.columns};
+  if (layout.transposed) std::swap(shape[0], shape[1]);
+  ASSIGN_OR_RETURN(const StoredTensor* tensor,
+                   Require(name, layout.file_shape.empty() ? shape : layout.file_shape));
+  ASSIGN_OR_RETURN(const DTypeDecision decision, Take(*tensor, role));
+  const DType dtype = decision.dtype;
+  if (role == ParameterRole::kNeverFp8 && IsFp8(dtype)) {
+    return tensor->Error("is FP8, which a LoRA matrix cannot be");
+  }
+  auto matrix = std::make_shared<StoredMatrix>(
+      StoredMatrix{*tensor, layout.rows, layout.columns, layout.transposed});
+  ASSIGN_OR_RETURN(matrix->grid, TakeWeightScales(*matrix));
+
+  const ScaleBlock block = dtype == tensor->type->dtype
+                               ? matrix->grid.block
+                               : policy_.BlockFor(layout.rows, layout.columns);
+  return MatrixSpec{.name = name,
+                    .dtype = dtype,
+                    .rows = layout.rows,
+                    .columns = layout.columns,
+                    .block_columns = IsFp8(dtype) ? block.columns : layout.columns,
+                    .computes_in_fp32 = decision.computes_in_fp32,
+                    .read = [matrix, dtype, block] { return ReadMatrix(*matrix, dtype, block); }};
+}
+
+VectorSpec ParameterBinder::Vector(const std::string& name, const std::vector<int64_t>& shape) {
+  absl::StatusOr<VectorSpec> vector = BindVector(name, shape);
+  Fail(vector.status());
+  return std::move(vector).value_or(VectorSpec());
+}
+
+std::optional<VectorSpec> ParameterBinder::OptionalVector(const std::string& name,
+                                                          const std::vector<int64_t>& shape) {
+  const StoredTensor* tensor = checkpoint_.Find(name);
+  if (tensor == nullptr || tensor->elements == 0) return std::nullopt;
+  return Vector(name, shape);
+}
+
+MatrixSpec ParameterBinder::Matrix(const std::string& name, ParameterRole role,
+                                   const MatrixLayout& layout) {
+  absl::StatusOr<MatrixSpec> matrix = BindMatrix(name, role, layout);
+  Fail(matrix.status());
+  return std::move(matrix).value_or(MatrixSpec());
+}
+
+LinearSpec ParameterBinder::Linear(const std::string& module, ParameterRole role,
+                                   const MatrixLayout& layout, bool has_bias) {
+  LinearSpec linear = {.weight = Matrix(module + ".weight", role, layout)};
+  if (has_bias) linear.bias = Vector(module + ".bias", {layout.rows});
+  // A head's input is never cast to FP8, so it has no use for a scale.
+  if (role != ParameterRole::kLayerMatrix) TakeScale(linear.weight.name, /*of_input=*/true);
+  return linear;
+}
+
+ProjectionSpec ParameterBinder::Projection(std::vector<LinearSpec> parts) {
+  ProjectionSpec projection = {.parts = std::move(parts)};
+  for (const LinearSpec& part : projection.parts) {
+    if (const StoredTensor* tensor = TakeScale(part.weight.name, /*of_input=*/true)) {
+      const absl::StatusOr<float> scale = ReadInputScale(*tensor);
+      Fail(scale.status());
+      projection.input_scale = std::max(projection.input_scale.value_or(0), scale.value_or(0));
+      has_input_scales_ = true;
+    } else if (IsFp8(part.weight.dtype) && first_without_input_scale_.empty()) {
+      first_without_input_scale_ = part.weight.name;
+    }
+  }
+  return projection;
+}
+
+absl::StatusOr<Leftover> ParameterBinder::JudgeLeftover(
+    const StoredTensor& tensor, const std::function<Leftover(const std::string&)>& judge) const {
+  const std::optional<ScaleKind> kind = ScaleKindOf(tensor.name);
+  if (kind == ScaleKind::kZeroPoint) {
+    ASSIGN_OR_RETURN(const bool zero, IsAllZero(tensor));
+    if (!zero) return tensor.Error("is not zero, and asymmetric quantisation is not supported");
+  } else if (kind == ScaleKind::kWeight || kind == ScaleKind::kInput) {
+    const std::string weight = WeightOfScale(tensor.name);
+    if (!Has(weight) || taken_.contains(weight)) {
+      return tensor.Error("is a leftover scale: no weight uses it");
+    }
+  } else if (tensor.name.ends_with("g_idx")) {
+    return tensor.Error("reorders a weight's columns, which is not supported");
+  } else if (!kind && !tensor.type->integral && tensor.elements > 0 && !IsExtraState(tensor.name)) {
+    return judge(tensor.name);
+  }
+  return Leftover::kIgnore;
+}
+
+ParameterInfo ParameterBinder::DescribeLeftover(const StoredTensor& tensor) const {
+  ParameterInfo info = DescribeTensor(tensor, "as in the file");
+  if (tensor.type->integral) {
+    info.reason = "step 1: integer or bool";
+  } else if (ScaleKindOf(tensor.name)) {
+    info.reason = kScaleReason;
+  } else if (tensor.type->dtype) {
+    const auto decision = policy_.Decide(
+        tensor, tensor.shape.size() == 2 ? ParameterRole::kOtherMatrix : ParameterRole::kNeverFp8);
+    if (decision.ok()) info = DescribeDecision(tensor, *decision);
+  }
+  info.used = false;
+  return info;
+}
+
+absl::Status ParameterBinder::ResolveRecipe(ModelSpec& spec) const {
+  const bool pools = spec.embedding_head || spec.logits_head;
+  const Recipe undeclared = has_input_scales_ ? Recipe::kStatic
+                            : pools           ? Recipe::kPerToken
+                                              : Recipe::kDelayed;
+  spec.recipe = spec.options.scaling.recipe.value_or(dialect_.recipe.value_or(undeclared));
+  spec.token_amax_bound = dialect_.token_amax_bound;
+  if (spec.recipe != Recipe::kStatic || first_without_input_scale_.empty()) return absl::OkStatus();
+  return checkpoint_.Find(first_without_input_scale_)
+      ->Error(
+          "has no input_scale, which the recipe static needs for every FP8 matrix; add it, or set "
+          "scaling.recipe to another");
+}
+
+absl::Status ParameterBinder::Finish(const std::function<Leftover(const std::string&)>& judge,
+                                     ModelSpec& spec) {
+  RETURN_IF_ERROR(status_);
+  std::vector<std::string> unknown;
+  bool has_extra_state = false;
+  for (const auto& [name, tensor] : checkpoint_.tensors) {
+    if (const auto taken = taken_.find(name); taken != taken_.end()) {
+      spec.parameters.push_back(taken->second);
+      continue;
+    }
+    ASSIGN_OR_RETURN(const Leftover verdict, JudgeLeftover(tensor, judge));
+    if (verdict == Leftover::kRefuse) {
+      return tensor.Error(absl::StrCat("is not used by a ", spec.model_type,
+                                       " model with this config, so its results would be wrong"));
+    }
+    if (verdict == Leftover::kWarn) unknown.push_back(name);
+    has_extra_state |= IsExtraState(name);
+    spec.parameters.push_back(DescribeLeftover(tensor));
+  }
+
+  if (!unknown.empty()) {
+    spec.warnings.push_back(absl::StrCat("no output uses ", unknown.size(),
+                                         " tensor(s) outside the layers, such as ",
+                                         Quoted(unknown.front())));
+  }
+  if (has_extra_state) {
+    spec.warnings.emplace_back(
+        "Transformer Engine's _extra_state is a pickle and was skipped; to keep its trained "
+        "scales, convert the checkpoint with scripts/import-te");
+  }
+  if (has_unscaled_fp8_) {
+    spec.warnings.emplace_back(
+        "the checkpoint has FP8 weights and no scales, so they are read as plain casts, with a "
+        "scale of 1");
+  }
+  return ResolveRecipe(spec);
+}
+
+}  // namespace fp8serve
