@@ -23,6 +23,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul -DHWY_COMPILE_ONLY_STATIC)
   set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mtune=icelake-server
              -mprefer-vector-width=512)
+  list(APPEND simd_sources simd/integer_gemm.cc simd/integer_operands.cc)
   fp8serve_cpu_kernels(avx2 SOURCES ${simd_sources} OPTIONS ${avx2} -mtune=skylake)
   fp8serve_cpu_kernels(avx512 SOURCES ${simd_sources} OPTIONS ${avx512})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")

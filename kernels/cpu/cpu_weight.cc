@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "kernels/cpu/operations.h"
+#include "kernels/float_formats.h"
 #include "kernels/status_macros.h"
 
 namespace fp8serve::cpu {
@@ -71,11 +72,43 @@ IntegerProfile ProfileAt(float* values, const PackedWeight& weight, int64_t part
   return {.block_norms = values, .column_energies = values + weight.blocks, .parts = parts};
 }
 
+// For each input, the power of two that lifts its largest code into E4M3's top binade. Activations
+// are divided by it, so an outlier channel whose weights are small becomes an ordinary one.
+std::vector<float> ColumnGains(std::span<const HostMatrix> parts, const IntegerKernels& kernels,
+                               Workers& workers) {
+  const int64_t columns = parts.front().columns;
+  const int64_t pitch = RoundUp(columns, 64);
+  const int threads = workers.ThreadsFor(std::ssize(parts.front().data) / 8);
+  std::vector<uint8_t> maxima(threads * pitch);
+  for (const HostMatrix& part : parts) {
+    const auto* codes = reinterpret_cast<const uint8_t*>(part.data.data());
+    workers.Run(threads, kMaxStripes, [&](int64_t stripe, int worker) {
+      const Range rows = PieceOf(part.rows, kMaxStripes, stripe);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        kernels.raise_column_maxima(codes + row * columns, columns, &maxima[worker * pitch]);
+      }
+    });
+  }
+  for (int worker = 1; worker < threads; ++worker) {
+    kernels.raise_column_maxima(&maxima[worker * pitch], columns, maxima.data());
+  }
+  std::vector<float> gains(PaddedColumns(columns));
+  for (int64_t k = 0; k < std::ssize(gains); ++k) {
+    const float largest = ToFloat(Fp8E4M3{Max<uint8_t>(maxima[k], 1)});
+    gains[k] = 256.0F / BitCast<float>(BitCast<uint32_t>(largest) & kInfinityBits);
+  }
+  return gains;
+}
+
 class PanelPacker {
  public:
   PanelPacker(std::span<const HostMatrix> parts, const PackedWeight& weight, const Kernels& kernels,
-              const IntegerKernels* integer_kernels)
-      : parts_(parts), weight_(weight), kernels_(kernels), integer_kernels_(integer_kernels) {
+              const IntegerKernels* integer_kernels, std::span<const float> column_gains)
+      : parts_(parts),
+        weight_(weight),
+        kernels_(kernels),
+        integer_kernels_(integer_kernels),
+        column_gains_(column_gains) {
     for (const HostMatrix& part : parts) {
       const uint32_t bits = kernels.largest_magnitude(part.scales.data(), std::ssize(part.scales));
       largest_scales_.push_back(bits == 0 ? 1.0F : BitCast<float>(bits));
@@ -123,6 +156,7 @@ class PanelPacker {
     float* energies = profile.column_energies + index * 2 * weight_.padded_inputs + column;
     return scale * integer_kernels_->normalize({.codes = reinterpret_cast<uint8_t*>(to),
                                                 .depth = depth,
+                                                .column_gains = &column_gains_[column],
                                                 .relative_scale = scale / largest_scales_[index],
                                                 .signal_energies = energies,
                                                 .error_energies = energies + weight_.padded_inputs,
@@ -133,12 +167,14 @@ class PanelPacker {
   const PackedWeight& weight_;
   const Kernels& kernels_;
   const IntegerKernels* integer_kernels_;
+  std::span<const float> column_gains_;
   std::vector<float> largest_scales_;
 };
 
 // Normalising divides a scale by up to 2^17, which must not round it.
 bool SuitsIntegers(std::span<const HostMatrix> parts) {
   const auto too_small = [](float scale) { return scale != 0.0F && std::abs(scale) < 0x1p-100F; };
+  if (std::ssize(parts) > kMaxIntegerParts) return false;
   return std::all_of(parts.begin(), parts.end(), [&](const HostMatrix& part) {
     return part.dtype == DType::kFp8E4M3 &&
            std::none_of(part.scales.begin(), part.scales.end(), too_small);
@@ -170,7 +206,13 @@ absl::StatusOr<std::unique_ptr<Weight>> CpuWeight::Create(std::span<const HostMa
   const int64_t part_count = std::ssize(parts);
   const int64_t floats = integer_kernels == nullptr ? 0 : ProfileFloats(packed, part_count);
   std::vector<float> stripe_profiles(stripes * floats);
-  const PanelPacker packer(parts, packed, kernels, integer_kernels);
+  std::vector<float> gains;
+  if (integer_kernels != nullptr) {
+    gains = ColumnGains(parts, *integer_kernels, workers);
+    for (const float gain : gains) weight->column_factors_.push_back(1.0F / gain);
+    packed.column_factors = weight->column_factors_.data();
+  }
+  const PanelPacker packer(parts, packed, kernels, integer_kernels, gains);
   workers.Run(workers.ThreadsFor(data_bytes / 4), stripes, [&](int64_t stripe, int /*worker*/) {
     packer.Pack(PieceOf(packed.panels, stripes, stripe),
                 floats == 0 ? IntegerProfile{}

@@ -26,6 +26,7 @@ class CpuWeight final : public Weight {
 
  private:
   HostMemory memory_;
+  std::vector<float> column_factors_;
   std::vector<float> profile_values_;
   int64_t inputs_ = 0;
   PackedWeight packed_;

@@ -25,6 +25,8 @@ struct PackedWeight {
   // FP8 only: [panels][scale_blocks][panel_width], where scale_blocks is 1 or `blocks`.
   float* scales = nullptr;
   int64_t scale_blocks = 0;
+  // [padded_inputs] or null: powers of two, at most 1, that also multiply each input's weights.
+  const float* column_factors = nullptr;
 
   FP8SERVE_HOST_DEVICE int64_t DepthOf(int64_t block) const {
     return Min(block_depth, padded_inputs - block * block_depth);
@@ -44,6 +46,8 @@ struct PackedWeight {
 inline constexpr int64_t kMaxBlockDepth = 256;
 inline constexpr int64_t kMaxPanelWidth = 64;
 
+inline constexpr int64_t kMaxIntegerParts = 8;
+
 // What the integer GEMM knows about a weight, to rule out overflow and to estimate its error.
 struct IntegerProfile {
   // [blocks]: no output's integers have a larger L2 norm in that block.
@@ -62,7 +66,7 @@ struct GemmJob {
   const IntegerProfile* profile = nullptr;
   const int32_t* rows = nullptr;  // [count]: their places in the op's matrices
   int64_t count = 0;
-  void* values = nullptr;          // [blocks][count][block_depth], float or int16_t
+  void* values = nullptr;          // [blocks][count][at most kMaxBlockDepth], float or int16_t
   float* block_factors = nullptr;  // [blocks][count]
   float* row_scales = nullptr;     // [count]
   bool* declined = nullptr;        // [count]: set where the kernel would not be accurate enough
@@ -95,16 +99,20 @@ struct GemmKernel {
 struct WeightPiece {
   uint8_t* codes = nullptr;
   int64_t depth = 0;
-  float relative_scale = 0.0F;       // its scale over the largest of its part
-  float* signal_energies = nullptr;  // [depth]; added to, like the next two
+  const float* column_gains = nullptr;  // [depth]: the inverses of PackedWeight::column_factors
+  float relative_scale = 0.0F;          // its scale over the largest of its part
+  float* signal_energies = nullptr;     // [depth]; added to, like the next two
   float* error_energies = nullptr;
   float* block_norm = nullptr;
 };
 
 // A faster GEMM for E4M3 weights and activations.
 struct IntegerKernels {
-  // Multiplies the codes, exactly, by the power of two that uses their range best, enters them in
-  // the profile, and returns the inverse of that power. It may leave the code 0x7F, meaning 480.
+  // maxima[i] = Max(maxima[i], codes[i] without its sign)
+  void (*raise_column_maxima)(const uint8_t* codes, int64_t count, uint8_t* maxima) = nullptr;
+  // Multiplies the codes, exactly, by their columns' gains and then by the power of two that uses
+  // their range best, enters them in the profile, and returns the inverse of that power. It may
+  // leave the code 0x7F, meaning 480.
   float (*normalize)(const WeightPiece& piece) = nullptr;
   GemmKernel gemm;
 };

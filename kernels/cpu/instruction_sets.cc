@@ -13,10 +13,13 @@ extern const Kernels kKernels;
 }
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const IntegerKernels kIntegerKernels;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
-}
+extern const IntegerKernels kIntegerKernels;
+extern const IntegerKernels kVnniKernels;
+}  // namespace avx512
 
 namespace {
 
@@ -25,9 +28,12 @@ std::vector<InstructionSet> DetectInstructionSets() {
 #if defined(__x86_64__)
   const int64_t targets = hwy::SupportedTargets();
   if ((targets & HWY_AVX3) != 0) {
-    sets.push_back({"avx512", &avx512::kKernels});
+    if (__builtin_cpu_supports("avx512vnni")) {
+      sets.push_back({"avx512_vnni", &avx512::kKernels, &avx512::kVnniKernels});
+    }
+    sets.push_back({"avx512", &avx512::kKernels, &avx512::kIntegerKernels});
   }
-  if ((targets & HWY_AVX2) != 0) sets.push_back({"avx2", &avx2::kKernels});
+  if ((targets & HWY_AVX2) != 0) sets.push_back({"avx2", &avx2::kKernels, &avx2::kIntegerKernels});
 #elif defined(__aarch64__)
   sets.push_back({"neon", &neon::kKernels});
 #endif

@@ -28,7 +28,8 @@ struct ChunkLayout {
     declined = place(sizeof(bool));
     row_scales = place(sizeof(float));
     block_factors = place(weight.blocks * sizeof(float));
-    values = place(weight.blocks * weight.block_depth * sizeof(float));
+    values = place(weight.blocks *
+                   Max(weight.block_depth * sizeof(float), kMaxBlockDepth * sizeof(int16_t)));
   }
 
   int64_t bytes = 0;

@@ -130,11 +130,14 @@ void DecodeToFloats(const T* pair, int64_t depth, float* to) {
 class FloatArithmetic {
  public:
   using Value = float;
+  static constexpr int kRows = kTileRows;
 
   explicit FloatArithmetic(const GemmJob& job)
       : dtype_(job.weight->dtype),
         rounding_(IsFp8(dtype_) || dtype_ == job.op->input.dtype ? DType::kFp32
                                                                  : job.op->input.dtype) {}
+
+  static int64_t RowPitch(const PackedWeight& weight) { return weight.block_depth; }
 
   bool Streams(int64_t rows) const {
     return rows <= kStreamedFloatRows && rounding_ == DType::kFp32;
@@ -172,8 +175,15 @@ void PrepareFloats(const GemmJob& job, Range rows) {
   for (int64_t i = rows.begin; i < rows.end; ++i) {
     PrepareScales(job, i, weight.dtype == DType::kFp8E4M3 ? kE4M3Unit : 1.0F);
     for (int64_t block = 0; block < weight.blocks; ++block) {
-      Widen(input.dtype, input.At(job.rows[i], block * weight.block_depth), weight.DepthOf(block),
-            1.0F, static_cast<float*>(job.values) + (block * job.count + i) * weight.block_depth);
+      const int64_t column = block * weight.block_depth;
+      const int64_t depth = weight.DepthOf(block);
+      float* to = static_cast<float*>(job.values) + (block * job.count + i) * weight.block_depth;
+      Widen(input.dtype, input.At(job.rows[i], column), depth, 1.0F, to);
+      if (weight.column_factors == nullptr) continue;
+      for (int64_t k = 0; k < depth; k += kLanes) {
+        const Floats factors = LoadFloats(weight.column_factors + column + k);
+        StoreFloats(hn::Mul(LoadFloats(to + k), factors), to + k);
+      }
     }
   }
 }

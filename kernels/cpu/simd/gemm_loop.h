@@ -111,6 +111,8 @@ void WriteOutputs(const GemmJob& job, Range rows, int64_t panel, const float* su
 
 // Arithmetic has:
 //   Value                             the type of GemmJob::values
+//   kRows                             the most rows in a tile
+//   RowPitch(weight)                  the elements from one row of a block to the next
 //   bool Streams(rows)                whether that many rows take weights straight from the panel
 //   void MultiplyPacked(rows, tile)   that product
 //   const void* Decode(block, depth, buffer)
@@ -129,13 +131,14 @@ void MultiplyPanels(const Arithmetic& arithmetic, const GemmJob& job, Range rows
   const int64_t value_bytes =
       rows.size() * weight.padded_inputs * sizeof(typename Arithmetic::Value);
   const int64_t group_size = streams || value_bytes <= kCachedValueBytes ? 1 : panels.size();
-  const int64_t tiles = CeilDiv(rows.size(), kTileRows);
+  const int64_t tiles = CeilDiv(rows.size(), Arithmetic::kRows);
+  const int64_t pitch = Arithmetic::RowPitch(weight);
 
   const auto multiply_block = [&](int64_t panel, int64_t block, const std::byte* next,
                                   float* sums) {
     const int64_t depth = weight.DepthOf(block);
     const std::byte* packed = weight.BlockAt(panel, block);
-    Tile tile = {.value_stride = weight.block_depth,
+    Tile tile = {.value_stride = pitch,
                  .weights = streams ? packed : arithmetic.Decode(packed, depth, scratch),
                  .depth = depth,
                  .scales = weight.scales == nullptr ? ones : weight.ScalesAt(panel, block),
@@ -144,10 +147,10 @@ void MultiplyPanels(const Arithmetic& arithmetic, const GemmJob& job, Range rows
     for (int64_t row = rows.begin, index = 0; row < rows.end; ++index) {
       // The last two tiles share what is left, since a tile of one or two rows is slow.
       const int64_t left = rows.end - row;
-      const int64_t count = index + 2 == tiles ? (left + 1) / 2 : Min<int64_t>(left, kTileRows);
+      const int64_t count =
+          index + 2 == tiles ? (left + 1) / 2 : Min<int64_t>(left, Arithmetic::kRows);
       const int64_t place = block * job.count + row;
-      tile.values =
-          static_cast<const typename Arithmetic::Value*>(job.values) + place * weight.block_depth;
+      tile.values = static_cast<const typename Arithmetic::Value*>(job.values) + place * pitch;
       tile.factors = job.block_factors + place;
       tile.sums = sums + (row - rows.begin) * kPanelWidth;
       tile.upcoming = fetched < depth * weight.BytesPerInput() ? next + fetched : packed;

@@ -24,6 +24,14 @@ void PackBlock(DType dtype, const std::byte* rows, int64_t depth, std::byte* blo
 void PrepareFloats(const GemmJob& job, Range rows);
 void MultiplyFloats(const GemmJob& job, Range rows, Range panels, float* scratch);
 
+// x86 only. A weight's integer is its code's value times kIntegerUnit.
+inline constexpr float kIntegerUnit = 32.0F;
+inline constexpr int kIntegerTileRows = 6;
+inline constexpr int64_t kIntegerRowPitch = kMaxBlockDepth;
+void RaiseColumnMaxima(const uint8_t* codes, int64_t count, uint8_t* maxima);
+float NormalizeWeightPiece(const WeightPiece& piece);
+void PrepareIntegers(const GemmJob& job, Range rows);
+
 // Rounds each value to a compute dtype, in place.
 void RoundTo(DType dtype, float* values, int64_t count);
 
