@@ -1,0 +1,85 @@
+#include "tests/kernels/kernel_test.h"
+
+namespace fp8serve::kernel_test {
+namespace {
+
+using RotateTest = DeviceTest;
+FP8SERVE_ON_ALL_DEVICES(RotateTest);
+
+struct RotateCase {
+  DType dtype = DType::kFp32;
+  int32_t heads = 3;
+  int32_t head_size = 16;
+  int32_t pairs = 8;
+  bool norm = false;
+  float magnitude = 1;
+  int64_t offset = 0;  // of the slice
+  int32_t first_position = 0;
+};
+
+testing::AssertionResult Rotates(const std::shared_ptr<Device>& device, const RotateCase& c) {
+  TokenList tokens = PackSequences({3, 2}, /*holes=*/true);
+  for (TokenInfo& token : tokens) token.position += c.first_position;
+  const int64_t columns = c.heads * c.head_size;
+  const Values x = RandomIn(c.dtype, tokens.size() * columns, 1, 2, 0.5);
+  const Values gamma = Random(c.norm ? c.head_size : 0, 2, 0.5, 1);
+  Values frequencies(c.pairs);
+  for (int32_t j = 0; j < c.pairs; ++j)
+    frequencies[j] = static_cast<float>(std::pow(1e4, -1.0 * j / c.pairs));
+  Rig rig(device, tokens.size());
+  const RotateOp op = {.tokens = rig.Tokens(tokens),
+                       .heads = rig.Slice(c.dtype, columns, c.offset, x),
+                       .head_size = c.head_size,
+                       .norm_gamma = rig.Floats(gamma),
+                       .norm_epsilon = 0.25F,
+                       .inverse_frequencies = rig.Floats(frequencies),
+                       .rotary_pairs = c.pairs,
+                       .magnitude = c.magnitude,
+                       .faults = kFaults};
+  rig.Run({op});
+  testing::AssertionResult verdict = rig.HasNoFaults();
+  if (verdict) verdict = rig.Holds(op.heads, ExpectRotate(op, tokens, x, gamma, frequencies));
+  return verdict << "\nhead size " << c.head_size << ", pairs " << c.pairs << ", norm " << c.norm;
+}
+
+TEST_P(RotateTest, TurnsHalvesNotNeighbours) {
+  // A quarter turn and a half turn, doubled. The fifth element is not rotary.
+  Rig rig(device(), 1);
+  const RotateOp op = {.tokens = rig.Tokens({{.sequence_end = 1, .position = 2}}),
+                       .heads = rig.Slice(DType::kFp32, 5, 0, {1, 2, 3, 4, 5}),
+                       .head_size = 5,
+                       .inverse_frequencies = rig.Floats({M_PI / 4, M_PI / 2}),
+                       .rotary_pairs = 2,
+                       .magnitude = 2,
+                       .faults = kFaults};
+  rig.Run({op});
+  EXPECT_TRUE(rig.Holds(op.heads, Within({-6, -4, 2, -8, 5}, 1e-5)));
+}
+
+TEST_P(RotateTest, MatchesTheReferenceForWholeAndPartialHeads) {
+  Chooser choose;
+  for (const DType dtype : kComputeDTypes) {
+    for (const int32_t size : {2, 7, 16, 64, 80, kMaxHeadSize}) {
+      for (const int32_t pairs : {size / 2, size / 4, 0}) {
+        for (const bool norm : {false, true}) {
+          ASSERT_TRUE(Rotates(device(), {.dtype = dtype,
+                                         .heads = choose.Flip() ? 1 : 5,
+                                         .head_size = size,
+                                         .pairs = pairs,
+                                         .norm = norm,
+                                         .magnitude = choose.Flip() ? 1.0F : 1.25F,
+                                         .offset = choose.Flip() ? 0 : 3}));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(RotateTest, StaysAccurateAtFarPositions) {
+  for (const int32_t position : {-1, 8191, 131000, 4000000}) {
+    EXPECT_TRUE(Rotates(device(), {.head_size = 64, .pairs = 32, .first_position = position}));
+  }
+}
+
+}  // namespace
+}  // namespace fp8serve::kernel_test
