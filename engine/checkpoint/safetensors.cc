@@ -206,7 +206,9 @@ absl::StatusOr<std::string> SafetensorsHeader(std::span<const HostTensor* const>
 }
 
 std::string ShapeText(std::span<const int64_t> shape) {
-  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
+  const auto shown = shape.first(std::min<size_t>(shape.size(), 8));
+  return absl::StrCat("[", absl::StrJoin(shown, ", "),
+                      shown.size() < shape.size() ? ", ...]" : "]");
 }
 
 }  // namespace fp8serve

@@ -50,7 +50,7 @@ absl::StatusOr<StoredTensor> StoreTensor(HostTensor tensor);
 // What a file has in front of these tensors' bytes, if they follow in this order.
 absl::StatusOr<std::string> SafetensorsHeader(std::span<const HostTensor* const> tensors);
 
-// "[2, 3]"
+// "[2, 3]", of bounded length.
 std::string ShapeText(std::span<const int64_t> shape);
 
 }  // namespace fp8serve

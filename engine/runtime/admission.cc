@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "engine/checkpoint/safetensors.h"
 #include "engine/runtime/input_tensors.h"
 #include "engine/runtime/token_packing.h"
 #include "kernels/status_macros.h"

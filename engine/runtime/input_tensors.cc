@@ -6,7 +6,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
+#include "engine/checkpoint/safetensors.h"
 #include "engine/layers/device_store.h"
 #include "engine/runtime/model_traits.h"
 #include "kernels/cpu/host_arrays.h"
@@ -61,11 +61,6 @@ std::string QuoteClientText(std::string_view text) {
   constexpr size_t kShown = 80;
   return absl::StrCat("\"", absl::CHexEscape(std::string(text.substr(0, kShown))),
                       text.size() > kShown ? "...\"" : "\"");
-}
-
-std::string ShapeText(std::span<const int64_t> shape) {
-  const auto shown = shape.first(Min(shape.size(), kMaxRank));
-  return absl::StrCat("[", absl::StrJoin(shown, ", "), shape.size() > kMaxRank ? ", ...]" : "]");
 }
 
 absl::StatusOr<DType> CheckFloatTensor(const InputTensor& tensor) {

@@ -16,8 +16,6 @@ namespace fp8serve {
 // A client's text, quoted and cut short, for a message.
 std::string QuoteClientText(std::string_view text);
 
-std::string ShapeText(std::span<const int64_t> shape);
-
 // The dtype of a tensor of finite floats whose bytes match its shape.
 absl::StatusOr<DType> CheckFloatTensor(const InputTensor& tensor);
 
