@@ -66,6 +66,24 @@ TEST_P(NormalizeTest, ALargeMeanDoesNotCancelTheVariance) {
                          Random(600, 1, 1, 5000)));
 }
 
+TEST_P(NormalizeTest, AnOutlierInAnyColumnLeavesTheOthersAccurate) {
+  // The residual streams of language models have such channels.
+  constexpr int64_t kColumns = 4096;
+  for (const int64_t column : {int64_t{0}, int64_t{1}, kColumns - 1}) {
+    Values x = Random(2 * kColumns, 1);
+    x[column] = 3000.25;
+    x[kColumns + column] = -1e5;
+    EXPECT_TRUE(Normalizes(device(), NormKind::kLayerNorm, 1e-5F, DType::kFp32, kColumns, x))
+        << "column " << column;
+  }
+}
+
+TEST_P(NormalizeTest, ConstantRowsGiveZeros) {
+  // With BERT's epsilon, an error of one unit in the mean's last place would come out near 1.
+  EXPECT_TRUE(Normalizes(device(), NormKind::kLayerNorm, 1e-12F, DType::kFp32, 771,
+                         Values(771, 10.1), Values(771)));
+}
+
 TEST_P(NormalizeTest, StatisticsOfFp16RowsAreFp32) {
   for (const NormKind kind : {NormKind::kLayerNorm, NormKind::kRmsNorm, NormKind::kUnitLength}) {
     // The squares overflow FP16, then underflow it.

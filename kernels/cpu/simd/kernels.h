@@ -55,10 +55,17 @@ template <class Term>
 HWY_INLINE float SumOver(const float* values, int64_t count, float padding, const Term& term) {
   Floats sums[4] = {Zeros(), Zeros(), Zeros(), Zeros()};
   int64_t i = 0;
-  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+  while (i + 4 * kLanes <= count) {
+    // In short runs: after an outlier, one long run would round every later term the same way.
+    const int64_t end = Min(count, i + 16 * 4 * kLanes);
+    Floats run[4] = {Zeros(), Zeros(), Zeros(), Zeros()};
+    for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
+      FP8SERVE_UNROLL
+      for (int v = 0; v < 4; ++v)
+        run[v] = hn::Add(run[v], term(LoadFloats(values + i + v * kLanes)));
+    }
     FP8SERVE_UNROLL
-    for (int v = 0; v < 4; ++v)
-      sums[v] = hn::Add(sums[v], term(LoadFloats(values + i + v * kLanes)));
+    for (int v = 0; v < 4; ++v) sums[v] = hn::Add(sums[v], run[v]);
   }
   for (; i + kLanes <= count; i += kLanes) sums[0] = hn::Add(sums[0], term(LoadFloats(values + i)));
   if (i < count) {

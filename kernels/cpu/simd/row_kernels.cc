@@ -32,6 +32,17 @@ HWY_NOINLINE bool ApplyActivation(Functor functor, const float* __restrict activ
   return largest < kInfinityBits;
 }
 
+// The second pass sums offsets from the first's result, which keeps a large common part out of the
+// rounding. An element would not do for that: it may be an outlier.
+float MeanOf(const float* x, int64_t count) {
+  float mean = 0.0F;
+  for (int pass = 0; pass < 2; ++pass) {
+    const auto offset = [mean](Floats v) { return hn::Sub(v, Splat(mean)); };
+    mean += SumOver(x, count, mean, offset) / static_cast<float>(count);
+  }
+  return mean;
+}
+
 void ScaleAndShift(const float* __restrict x, int64_t count, float mean, float factor,
                    const float* __restrict gamma, const float* __restrict beta,
                    float* __restrict result) {
@@ -71,13 +82,7 @@ void NormalizeRows(const NormalizeOp& op, const RowPass& pass) {
   const bool unit_length = op.kind == NormKind::kUnitLength;
   for (int64_t row = pass.rows.begin; row < pass.rows.end; ++row) {
     const float* x = RowAsFloats(op.input, row, buffers.first);
-    float mean = 0.0F;
-    if (centered) {
-      // Summing offsets from the first element keeps a large common part out of the rounding.
-      const float pivot = x[0];
-      const auto offset = [pivot](Floats v) { return hn::Sub(v, Splat(pivot)); };
-      mean = pivot + SumOver(x, columns, pivot, offset) / count;
-    }
+    const float mean = centered ? MeanOf(x, columns) : 0.0F;
     const float squares = SumOfSquares(x, columns, mean);
     if (!IsFinite(squares)) {
       if (!AllFinite(x, columns)) ReportFault(pass.reports[row], op.faults.input);
