@@ -25,7 +25,7 @@ KnownTable MakeTable(Rig& rig, DType dtype, int64_t columns, Blocks blocks, uint
 
 KnownTable ChooseTable(const RowCase& c, uint64_t seed) {
   constexpr Blocks kBlocks[] = {{0, 0}, {1, 0}, {4, 32}};
-  const auto dtype = static_cast<DType>(1 + c.choose.Below(5));
+  const DType dtype = kStorageDTypes[c.choose.Below(std::size(kStorageDTypes))];
   return MakeTable(c.rig, dtype, c.columns, kBlocks[c.choose.Below(3)], seed);
 }
 

@@ -19,6 +19,9 @@ using reference::Random;
 using reference::Round;
 using reference::Values;
 
+inline constexpr DType kStorageDTypes[] = {DType::kFp32, DType::kFp16, DType::kBf16,
+                                           DType::kFp8E4M3, DType::kFp8E5M2};
+
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 inline constexpr double kInf = std::numeric_limits<double>::infinity();
 

@@ -47,12 +47,13 @@ StoredMatrix Store(const Values& values, int64_t columns, DType dtype, Blocks bl
   if (IsFp8(dtype)) {
     host.block_rows = blocks.rows;
     host.block_columns = blocks.columns;
-    host.scales.assign(BlockOf(count - 1, columns, blocks) + 1, 0x1p-126F);
+    host.scales.assign(BlockOf(count - 1, columns, blocks) + 1, 0.0F);
     const double largest = Round(kInf, dtype);
     for (int64_t i = 0; i < count; ++i) {
       float& scale = host.scales[BlockOf(i, columns, blocks)];
       scale = std::max(scale, static_cast<float>(std::abs(values[i]) / largest));
     }
+    std::replace(host.scales.begin(), host.scales.end(), 0.0F, 1.0F);
     for (int64_t i = 0; i < count; ++i) stored.codes[i] /= host.scales[BlockOf(i, columns, blocks)];
   }
   const std::string bytes = reference::Encode(stored.codes, dtype);

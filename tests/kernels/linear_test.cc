@@ -113,7 +113,7 @@ TEST_P(LinearTest, TakesAnySize) {
   constexpr Size kSizes[] = {{1, 0, 1, 1},     {1, 0, 7, 13},     {2, 14, 13, 7},  {4, 0, 16, 16},
                              {5, 3, 17, 65},   {6, 0, 64, 64},    {7, 1, 255, 63}, {8, 8, 257, 130},
                              {1, 7, 2100, 70}, {17, 0, 1100, 33}, {2, 0, 33, 600}, {135, 9, 40, 70},
-                             {530, 0, 18, 20}};
+                             {1070, 0, 18, 20}};
   for (LinearCase c : CommonRoutes()) {
     for (const Size& size : kSizes) {
       c.live_rows = size.rows;
@@ -206,6 +206,52 @@ TEST_P(LinearTest, OutlierChannelsDoNotDrownTheOthers) {
         EXPECT_LE(reference::RelativeError(run.Output(), run.expected().values), kFp8GemmBound);
       }
     }
+  }
+}
+
+TEST_P(LinearTest, SmallRowsAndOutputsAreAsAccurateAsLargeOnes) {
+  // Each operand has one scale, and some of its rows have codes near the bottom of their range. The
+  // bound on the whole result would see only the largest, so it is applied to each size apart.
+  constexpr int64_t kInputs = 300;
+  constexpr int64_t kOutputs = 64;
+  constexpr int64_t kSizes = 4;
+  const auto graded = [](int64_t rows, uint64_t seed) {
+    Values values = Random(rows * kInputs, seed);
+    for (int64_t i = 0; i < rows * kInputs; ++i) values[i] /= 1 << (4 * (i / kInputs % kSizes));
+    return values;
+  };
+  for (const int64_t rows : {4, 32}) {
+    Values x = graded(rows, 1);
+    x[3 * kInputs + 7] = 1;
+    LinearRun run(device(), {.live_rows = rows,
+                             .inputs = kInputs,
+                             .parts = {{.rows = kOutputs, .values = graded(kOutputs, 2)}},
+                             .scaling = Scaling::kTensor,
+                             .x = x});
+    const Values output = run.Output();
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t size = 0; size < kSizes; ++size) {
+        Values actual;
+        Values expected;
+        for (int64_t i = row * kOutputs + size; i < (row + 1) * kOutputs; i += kSizes) {
+          actual.push_back(output[i]);
+          expected.push_back(run.expected().values[i]);
+        }
+        EXPECT_LE(reference::RelativeError(actual, expected), kFp8GemmBound)
+            << "row " << row << ", size " << size;
+      }
+    }
+  }
+}
+
+TEST_P(LinearTest, RowsAndOutputsOfZerosGiveTheBiasAlone) {
+  for (LinearCase c : CommonRoutes()) {
+    c.live_rows = 20;
+    c.x = Random(c.live_rows * c.inputs, 1);
+    std::fill_n(c.x.begin(), c.inputs, 0);
+    c.parts = {{.rows = 3, .values = Values(3 * c.inputs)}, {.rows = 5}};
+    c.bias = DType::kFp32;
+    EXPECT_TRUE(LinearRun(device(), c).IsRight());
   }
 }
 
