@@ -1,19 +1,13 @@
 // Divides attention into tiles of queries, head by head.
 
-#include "absl/strings/str_cat.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/operand_checks.h"
+#include "kernels/status_macros.h"
 
 namespace fp8serve::cpu {
 
 absl::StatusOr<ScratchSize> Plan(const AttendOp& op, int64_t rows) {
-  if (op.head_size < 1 || op.head_size > kMaxHeadSize) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the head size must be 1 to ", kMaxHeadSize, ", not ", op.head_size));
-  }
-  if (op.heads < 1 || op.kv_heads < 1 || op.heads % op.kv_heads != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(op.heads, " query heads cannot share ", op.kv_heads, " key and value heads"));
-  }
+  RETURN_IF_ERROR(CheckAttention(op));
   return ScratchSize{.shared_bytes = rows * static_cast<int64_t>(sizeof(Range)),
                      .worker_floats = kAttentionScratchFloats};
 }

@@ -4,8 +4,8 @@
 #include <utility>
 #include <variant>
 
-#include "absl/strings/str_cat.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/operand_checks.h"
 #include "kernels/status_macros.h"
 
 namespace fp8serve::cpu {
@@ -76,10 +76,7 @@ class CpuExecutable final : public Executable {
       : stream_(stream), program_(std::move(program)) {}
 
   absl::Status Launch(int64_t live_rows) override {
-    if (live_rows < 1 || live_rows > program_.rows) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("a program of ", program_.rows, " rows cannot run ", live_rows));
-    }
+    RETURN_IF_ERROR(CheckLiveRows(live_rows, program_.rows));
     stream_.Execute(program_, live_rows);
     return absl::OkStatus();
   }

@@ -6,6 +6,7 @@
 
 #include "kernels/cpu/operations.h"
 #include "kernels/float_formats.h"
+#include "kernels/operand_checks.h"
 #include "kernels/status_macros.h"
 
 namespace fp8serve::cpu {
@@ -14,28 +15,6 @@ namespace {
 // Panels are packed in this many stripes, whatever the number of threads, so that the profile's
 // sums always have the same order.
 constexpr int64_t kMaxStripes = 16;
-
-absl::Status CheckParts(std::span<const HostMatrix> parts) {
-  if (parts.empty()) return absl::InvalidArgumentError("a weight needs at least one part");
-  const HostMatrix& first = parts.front();
-  for (const HostMatrix& part : parts) {
-    if (part.dtype != first.dtype || part.columns != first.columns ||
-        (IsFp8(part.dtype) && part.block_columns != first.block_columns)) {
-      return absl::InvalidArgumentError("a weight's parts differ in dtype, columns or blocks");
-    }
-    if (part.rows < 1 || part.columns < 1 ||
-        std::ssize(part.data) != part.rows * part.columns * ElementBytes(part.dtype)) {
-      return absl::InvalidArgumentError("a weight's data does not match its shape");
-    }
-    if (IsFp8(part.dtype) &&
-        (part.block_rows < 1 || part.block_columns < 1 ||
-         (part.column_blocks() > 1 && part.block_columns % kScaleBlockAlignment != 0) ||
-         std::ssize(part.scales) != CeilDiv(part.rows, part.block_rows) * part.column_blocks())) {
-      return absl::InvalidArgumentError("an FP8 weight's scales do not match its blocks");
-    }
-  }
-  return absl::OkStatus();
-}
 
 // At most `limit`: a divisor of the scale blocks if there are any, or else an even split.
 int64_t ChooseBlockDepth(const HostMatrix& part, int64_t limit) {
@@ -187,7 +166,7 @@ absl::StatusOr<std::unique_ptr<Weight>> CpuWeight::Create(std::span<const HostMa
                                                           const InstructionSet& instruction_set,
                                                           HostAllocator& allocator,
                                                           Workers& workers) {
-  RETURN_IF_ERROR(CheckParts(parts));
+  RETURN_IF_ERROR(CheckWeightParts(parts));
   const Kernels& kernels = *instruction_set.kernels;
   const IntegerKernels* integer_kernels =
       SuitsIntegers(parts) ? instruction_set.integer_kernels : nullptr;

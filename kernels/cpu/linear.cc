@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "absl/strings/str_cat.h"
 #include "kernels/cpu/cpu_weight.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/operand_checks.h"
+#include "kernels/status_macros.h"
 
 namespace fp8serve::cpu {
 namespace {
@@ -75,20 +76,11 @@ void MultiplyRows(const GemmKernel& kernel, const GemmJob& job, const Step& step
 }  // namespace
 
 absl::StatusOr<ScratchSize> Plan(const LinearOp& op, int64_t rows) {
-  if (op.weight == nullptr || op.input.present() == op.quantized_input.codes.present()) {
-    return absl::InvalidArgumentError("a linear operation needs a weight and exactly one input");
-  }
+  RETURN_IF_ERROR(CheckLinearInputs(op));
   const PackedWeight& weight = WeightOf(op).packed();
   const QuantizedMatrix& quantized = op.quantized_input;
-  const int64_t inputs = op.input.present() ? op.input.columns : quantized.codes.columns;
-  if (inputs != WeightOf(op).inputs() || op.output.columns != weight.outputs) {
-    return absl::InvalidArgumentError(absl::StrCat("a weight of [", weight.outputs, ", ",
-                                                   WeightOf(op).inputs(), "] cannot turn ", inputs,
-                                                   " columns into ", op.output.columns));
-  }
-  if (quantized.codes.present() && !IsFp8(weight.dtype)) {
-    return absl::InvalidArgumentError("FP8 activations need an FP8 weight");
-  }
+  const int64_t inputs = WeightOf(op).inputs();
+  RETURN_IF_ERROR(CheckLinearShapes(op, weight.dtype, weight.outputs, inputs));
   if (quantized.token_inverse_scales != nullptr && quantized.block_columns < inputs &&
       quantized.block_columns % weight.block_depth != 0) {
     return absl::InvalidArgumentError("token scales must come in the weight's column blocks");
