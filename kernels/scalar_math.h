@@ -72,7 +72,17 @@ FP8SERVE_HOST_DEVICE float Exp(float x) {
 #endif
 }
 
-FP8SERVE_HOST_DEVICE float Sigmoid(float x) { return 1.0F / (1.0F + Exp(-x)); }
+// For x >= 1, to two units in the last place. On a GPU the exact quotient costs a branch and twice
+// the instructions, which would keep an activation from running at the speed of memory.
+FP8SERVE_HOST_DEVICE float Reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1.0F, x);
+#else
+  return 1.0F / x;
+#endif
+}
+
+FP8SERVE_HOST_DEVICE float Sigmoid(float x) { return Reciprocal(1.0F + Exp(-x)); }
 
 FP8SERVE_HOST_DEVICE float Tanh(float x) {
   // Near zero the exponential form cancels, so the series takes over.
@@ -85,7 +95,7 @@ FP8SERVE_HOST_DEVICE float Tanh(float x) {
 // The standard normal distribution function, to 1.5e-7 (Abramowitz and Stegun, formula 7.1.26).
 FP8SERVE_HOST_DEVICE float NormalCdf(float x) {
   const float z = BitCast<float>(MagnitudeBits(x)) * 0.70710678F;
-  const float t = 1.0F / (1.0F + 0.3275911F * z);
+  const float t = Reciprocal(1.0F + 0.3275911F * z);
   const float polynomial =
       t * (0.254829592F +
            t * (-0.284496736F + t * (1.421413741F + t * (-1.453152027F + t * 1.061405429F))));

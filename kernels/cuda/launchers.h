@@ -1,0 +1,125 @@
+#pragma once
+
+// Enqueues the kernels of the .cu files. This header is all that they share with the host code,
+// so nvcc never parses Abseil. Every function may be called while its stream is being captured.
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "kernels/matrix.h"
+#include "kernels/ops.h"
+
+namespace fp8serve::cuda {
+
+// What all kernels of one program have in common.
+struct Step {
+  cudaStream_t stream = nullptr;
+  int32_t multiprocessors = 0;
+  int32_t rows = 0;                    // sizes the grids
+  const int32_t* live_rows = nullptr;  // in device memory, so that one graph serves every count
+  RowReport* reports = nullptr;
+};
+
+cudaError_t LaunchStoreLiveRows(cudaStream_t stream, int32_t* live_rows, int32_t count);
+
+cudaError_t Launch(const Step& step, const NormalizeOp& op);
+// The inputs must be IsChunked.
+cudaError_t Launch(const Step& step, const ActivateOp& op);
+cudaError_t Launch(const Step& step, const MapOp& op);
+cudaError_t Launch(const Step& step, const EmbedOp& op);
+cudaError_t Launch(const Step& step, const RotateOp& op);
+cudaError_t Launch(const Step& step, const AttendOp& op);
+cudaError_t Launch(const Step& step, const PoolOp& op);
+cudaError_t Launch(const Step& step, const CommitScalesOp& op);
+
+inline bool IsVectorAligned(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) % 16 == 0;
+}
+
+// Whether a slice can be read in aligned pieces of kColumnAlignment elements.
+inline bool IsChunked(const Matrix& slice) {
+  return IsVectorAligned(slice.data) && slice.columns % kColumnAlignment == 0 &&
+         slice.stride % kColumnAlignment == 0;
+}
+
+// Copies the live rows of a slice to a whole matrix of the same dtype.
+struct SliceCopy {
+  Matrix slice;
+  Matrix whole;
+};
+cudaError_t Launch(const Step& step, const SliceCopy& copy);
+
+// Inverse scales by row and block of columns. A stride of 0 repeats one.
+struct ScaleGrid {
+  const float* scales = nullptr;  // null: ones
+  int64_t row_stride = 0;
+  int64_t block_stride = 0;
+
+  FP8SERVE_HOST_DEVICE float At(int64_t row, int64_t block = 0) const {
+    return scales == nullptr ? 1.0F : scales[row * row_stride + block * block_stride];
+  }
+};
+
+// to = from * scales, over the padded width. `to` has a compute dtype.
+struct Conversion {
+  Matrix from;
+  Matrix to;
+  int64_t rows = 0;
+  ScaleGrid scales;
+  int64_t block_columns = 0;  // of `scales`
+};
+cudaError_t Launch(const Step& step, const Conversion& conversion);
+
+// Writes `scales` as [blocks, step.rows], the order that cuBLASLt reads. Dead rows get ones.
+struct ScaleTransposition {
+  ScaleGrid scales;
+  int64_t blocks = 0;
+  float* transposed = nullptr;
+};
+cudaError_t Launch(const Step& step, const ScaleTransposition& transposition);
+
+// FP32 products of some adjacent outputs, as [splits, rows, outputs]. The splits are to be added.
+struct PartialSums {
+  float* data = nullptr;
+  int64_t splits = 1;
+  int64_t rows = 0;     // PaddedSumRows
+  int64_t outputs = 0;  // a multiple of kColumnAlignment
+};
+
+// Tensor cores store 16 rows at a time.
+constexpr int64_t PaddedSumRows(int64_t rows) { return RoundUp(rows, 16); }
+
+// Up to this many rows, a product takes as long as reading its weight.
+inline constexpr int64_t kFewRows = 16;
+
+// sums = input * weight^T without cuBLASLt. With one split, a row's bits depend on that row alone.
+// Both operands are FP32; or each is FP8 or of the one 16-bit dtype.
+struct Matmul {
+  Matrix input;
+  Matrix weight;  // [sums.outputs, input.columns]
+  PartialSums sums;
+  int64_t split_columns = 0;  // of each split; a multiple of 16 and of block_columns
+  // Not for FP32. If positive, each block of columns is summed by itself and then scaled.
+  int64_t block_columns = 0;
+  ScaleGrid input_scales;
+  ScaleGrid weight_scales;
+};
+cudaError_t Launch(const Step& step, const Matmul& matmul);
+
+// Weight rows that a block of threads takes when there are kFewRows or fewer.
+inline constexpr int64_t kFewRowsTileOutputs = 64;
+
+// output = sums * weight_scales * input_scales + bias + residual, in the columns from first_output.
+struct Epilogue {
+  PartialSums sums;
+  int64_t first_output = 0;
+  const float* weight_scales = nullptr;  // one for each padded column of `output`; null: ones
+  ScaleGrid input_scales;
+  Matrix bias;
+  Matrix residual;
+  Matrix output;
+};
+cudaError_t Launch(const Step& step, const Epilogue& epilogue);
+
+}  // namespace fp8serve::cuda

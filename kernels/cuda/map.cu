@@ -1,0 +1,56 @@
+#include "kernels/cuda/row_kernels.cuh"
+
+namespace fp8serve::cuda {
+namespace {
+
+struct MapSource {
+  static constexpr bool kNeedsWholeRow = false;
+
+  Matrix input;
+  float multiplier;
+  Matrix addend;
+  MapFunction function;
+
+  struct Row {
+    const MapSource& source;
+    const RowPlace& place;
+
+    __device__ __forceinline__ Row(const MapSource& of, const RowPlace& at)
+        : source(of), place(at) {}
+
+    __device__ __forceinline__ Chunk Compute(int chunk) const {
+      const PackedChunk<> packed_input = LoadPacked(source.input, place.row, chunk);
+      PackedChunk<> packed_addend = {};
+      if (source.addend.present()) packed_addend = LoadPacked(source.addend, place.row, chunk);
+
+      Chunk result = place.CheckedInput(Decode(packed_input, source.input.dtype), chunk);
+      if (source.addend.present()) {
+        const Chunk addends = place.CheckedInput(Decode(packed_addend, source.addend.dtype), chunk);
+#pragma unroll
+        for (int i = 0; i < kChunkSize; ++i) {
+          result.at[i] = fmaf(result.at[i], source.multiplier, addends.at[i]);
+        }
+      } else {
+#pragma unroll
+        for (float& value : result.at) value *= source.multiplier;
+      }
+      if (source.function == MapFunction::kIdentity) return result;
+
+      if (!AllFinite(result)) place.ReportResult();  // the function would hide it
+#pragma unroll
+      for (float& value : result.at) {
+        value = source.function == MapFunction::kTanh ? Tanh(value) : (value > 0.0F ? value : 0.0F);
+      }
+      return result;
+    }
+  };
+};
+
+}  // namespace
+
+cudaError_t Launch(const Step& step, const MapOp& op) {
+  return LaunchRows(MapSource{op.input, op.multiplier, op.addend, op.function},
+                    {step, op.sink, op.faults, op.input.columns});
+}
+
+}  // namespace fp8serve::cuda

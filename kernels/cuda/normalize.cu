@@ -1,0 +1,98 @@
+#include "kernels/cuda/row_kernels.cuh"
+
+namespace fp8serve::cuda {
+namespace {
+
+struct NormSource {
+  static constexpr bool kNeedsWholeRow = true;
+
+  Matrix input;
+  NormKind kind;
+  float epsilon;
+  const float* gamma;
+  const float* beta;
+
+  // A thread keeps its first chunk in registers, so a row of up to 8192 columns is read once.
+  class Row {
+   public:
+    __device__ __forceinline__ Row(const NormSource& source, const RowPlace& place)
+        : source_(source), place_(place) {
+      const int64_t columns = place.job.columns;
+      const int chunks = ChunkCount(columns);
+      const int first = threadIdx.x;
+      if (first < chunks) first_values_ = Load(first);
+
+      // The variance is summed around the mean: E[x^2] - mean^2 would cancel.
+      if (source.kind == NormKind::kLayerNorm) {
+        float sum = SumOf(first_values_);
+        for (int chunk = first + blockDim.x; chunk < chunks; chunk += blockDim.x) {
+          sum += SumOf(Load(chunk));
+        }
+        mean_ = BlockReduce(sum, Sum{}) / static_cast<float>(columns);
+      }
+      float squares = first < chunks ? SquaresOf(first_values_, first) : 0.0F;
+      for (int chunk = first + blockDim.x; chunk < chunks; chunk += blockDim.x) {
+        squares += SquaresOf(Load(chunk), chunk);
+      }
+      squares = BlockReduce(squares, Sum{});
+      if (first == 0 && !IsFinite(squares)) place.ReportResult();
+      factor_ = 1.0F / (source.kind == NormKind::kUnitLength
+                            ? fmaxf(sqrtf(squares), source.epsilon)
+                            : sqrtf(squares / static_cast<float>(columns) + source.epsilon));
+    }
+
+    __device__ __forceinline__ Chunk Compute(int chunk) const {
+      Chunk result = chunk == static_cast<int>(threadIdx.x) ? first_values_ : Load(chunk);
+#pragma unroll
+      for (float& value : result.at) value = (value - mean_) * factor_;
+      if (source_.gamma != nullptr) {
+        const Chunk gammas = LoadChunk(source_.gamma, chunk);
+#pragma unroll
+        for (int i = 0; i < kChunkSize; ++i) result.at[i] *= gammas.at[i];
+      }
+      if (source_.beta != nullptr) {
+        const Chunk betas = LoadChunk(source_.beta, chunk);
+#pragma unroll
+        for (int i = 0; i < kChunkSize; ++i) result.at[i] += betas.at[i];
+      }
+      return result;
+    }
+
+   private:
+    __device__ __forceinline__ Chunk Load(int chunk) const {
+      return place_.CheckedInput(LoadChunk(source_.input, place_.row, chunk), chunk);
+    }
+
+    __device__ __forceinline__ static float SumOf(const Chunk& values) {
+      float sum = 0.0F;
+#pragma unroll
+      for (const float value : values.at) sum += value;
+      return sum;
+    }
+
+    __device__ __forceinline__ float SquaresOf(Chunk values, int chunk) const {
+#pragma unroll
+      for (float& value : values.at) value -= mean_;
+      ClearPadding(values, chunk, place_.job.columns);
+      float sum = 0.0F;
+#pragma unroll
+      for (const float value : values.at) sum += value * value;
+      return sum;
+    }
+
+    const NormSource& source_;
+    const RowPlace& place_;
+    Chunk first_values_ = {};
+    float mean_ = 0.0F;
+    float factor_ = 1.0F;
+  };
+};
+
+}  // namespace
+
+cudaError_t Launch(const Step& step, const NormalizeOp& op) {
+  return LaunchRows(NormSource{op.input, op.kind, op.epsilon, op.gamma, op.beta},
+                    {step, op.sink, op.faults, op.input.columns});
+}
+
+}  // namespace fp8serve::cuda

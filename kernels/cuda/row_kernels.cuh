@@ -1,0 +1,246 @@
+#pragma once
+
+// The two kernel templates behind norm, activation, map and embed. A Source computes a row chunk by
+// chunk; the templates check, store, scale, cast and count in the same pass.
+//
+//   struct Source {
+//     static constexpr bool kNeedsWholeRow;  // then all threads of one block construct its Row
+//     class Row {
+//       Row(const Source&, const RowPlace&);
+//       Chunk Compute(int chunk);            // reports the faults of its inputs
+//     };
+//   };
+
+#include <cstdint>
+
+#include "kernels/cuda/chunk.cuh"
+#include "kernels/cuda/kernel_support.cuh"
+#include "kernels/ops.h"
+#include "kernels/scale_slot.h"
+
+namespace fp8serve::cuda {
+
+// A source that keeps its row in registers needs more of them than the largest block leaves.
+template <class Source>
+inline constexpr int kMostRowThreads = kMaxBlockThreads / (Source::kNeedsWholeRow ? 2 : 1);
+
+struct RowJob {
+  Step step;
+  RowSink sink;
+  FaultCodes faults;
+  int64_t columns = 0;
+};
+
+struct RowPlace {
+  const RowJob& job;
+  int row;
+
+  __device__ __forceinline__ void ReportResult() const {
+    ReportFault(job.step, row, job.faults.result);
+  }
+
+  // Returns values that were read, without their padding.
+  __device__ __forceinline__ Chunk CheckedInput(Chunk values, int chunk) const {
+    ClearPadding(values, chunk, job.columns);
+    if (!AllFinite(values)) ReportFault(job.step, row, job.faults.input);
+    return values;
+  }
+};
+
+// What one thread has seen of a cast. Trivial, since shared memory holds some.
+struct CastTally {
+  float amax;
+  uint32_t saturated;
+  uint32_t underflowed;
+};
+
+__device__ __forceinline__ CastTally ShuffleXor(const CastTally& tally, int lanes) {
+  return {ShuffleXor(tally.amax, lanes), __shfl_xor_sync(kAllLanes, tally.saturated, lanes),
+          __shfl_xor_sync(kAllLanes, tally.underflowed, lanes)};
+}
+
+struct MergeTallies {
+  __device__ __forceinline__ CastTally operator()(const CastTally& a, const CastTally& b) const {
+    return {fmaxf(a.amax, b.amax), a.saturated + b.saturated, a.underflowed + b.underflowed};
+  }
+};
+
+// One set of atomics for the block.
+__device__ __forceinline__ void PublishTally(CastTally tally, ScaleSlot& slot, bool recast) {
+  tally = BlockReduce(tally, MergeTallies{});
+  if (threadIdx.x != 0) return;
+  CastCounts& counts = recast ? slot.recast_counts : slot.step_counts;
+  if (tally.saturated != 0) atomicAdd(&counts.saturated, tally.saturated);
+  if (tally.underflowed != 0) atomicAdd(&counts.underflowed, tally.underflowed);
+  if (!recast && tally.amax > 0.0F) {
+    // Non-negative floats order as their bits do.
+    atomicMax(reinterpret_cast<uint32_t*>(&slot.step_amax), BitCast<uint32_t>(tally.amax));
+  }
+}
+
+template <class Row>
+__device__ __forceinline__ Chunk ComputeChunk(Row& row, const RowJob& job, int chunk) {
+  Chunk result = row.Compute(chunk);
+  ClearPadding(result, chunk, job.columns);
+  return result;
+}
+
+// Checks a result, stores it in sink.values and returns its amax. That is 0 if it is not finite:
+// an infinite amax would spoil the scale of the other rows, and they would report faults too.
+__device__ __forceinline__ float AcceptChunk(const Chunk& result, const RowPlace& place,
+                                             int chunk) {
+  float amax = 0.0F;
+#pragma unroll
+  for (const float value : result.at) amax = fmaxf(amax, fabsf(value));
+  bool finite = AllFinite(result);
+  const Matrix& values = place.job.sink.values;
+  if (values.present()) {
+    StoreChunk(result, values, place.row, chunk);
+    finite = finite && amax < OverflowThreshold(values.dtype);
+  }
+  if (!finite) place.ReportResult();
+  return finite ? amax : 0.0F;
+}
+
+// `amax` is at least the chunk's.
+__device__ __forceinline__ void CastChunk(const Chunk& result, float amax, float scale,
+                                          const RowPlace& place, int chunk, CastTally& tally) {
+  // Half of the least code, a tie that goes to zero.
+  constexpr float kLargestLost = 0x1p-10F;
+  Chunk scaled;
+#pragma unroll
+  for (int i = 0; i < kChunkSize; ++i) {
+    scaled.at[i] = result.at[i] * scale;
+    tally.underflowed += result.at[i] != 0.0F && fabsf(scaled.at[i]) <= kLargestLost ? 1 : 0;
+  }
+  const RowJob& job = place.job;
+  void* codes = job.sink.quantized.codes.At(place.row, int64_t{chunk} * kChunkSize);
+  StoreVectors(scaled.at, kChunkSize, static_cast<Fp8E4M3*>(codes));
+  tally.amax = fmaxf(tally.amax, amax);
+  if (amax * scale <= kE4M3SaturationThreshold) return;
+  uint32_t saturated = 0;
+#pragma unroll
+  for (const float value : scaled.at) saturated += fabsf(value) > kE4M3SaturationThreshold ? 1 : 0;
+  tally.saturated += saturated;
+  if (saturated != 0 && !job.sink.rule.guard && job.step.reports != nullptr) {
+    atomicAdd(&job.step.reports[place.row].saturated, saturated);
+  }
+}
+
+// For no cast, or a cast with one scale. With `recast` it is the guard's launch.
+template <class Source>
+__global__ void __launch_bounds__(kMostRowThreads<Source>, 1)
+    OneScaleKernel(const Source source, const RowJob job, const bool recast) {
+  const bool casts = job.sink.quantized.codes.present();
+  ScaleSlot* slot = job.sink.quantized.slot;
+  if (recast && !GuardCallsForRecast(*slot, job.sink.rule)) return;
+  float scale = 1.0F;
+  if (casts) scale = recast ? ScaleForAmax(slot->step_amax, job.sink.rule.headroom) : slot->scale;
+
+  const int live_rows = *job.step.live_rows;
+  const int chunks = ChunkCount(job.columns);
+  CastTally tally = {};
+  for (int row = blockIdx.x; row < live_rows; row += gridDim.x) {
+    const RowPlace place = {job, row};
+    typename Source::Row source_row(source, place);
+    for (int chunk = FirstItem(); chunk < chunks; chunk += ItemStride()) {
+      const Chunk result = ComputeChunk(source_row, job, chunk);
+      const float amax = AcceptChunk(result, place, chunk);
+      if (casts) CastChunk(result, amax, scale, place, chunk, tally);
+    }
+  }
+  if (!casts || static_cast<int>(blockIdx.x) >= live_rows) return;
+  if (blockIdx.x == 0 && FirstItem() == 0) slot->step_inverse_scale = 1.0F / scale;
+  PublishTally(tally, *slot, recast);
+}
+
+// For scales per token, or per token and block of columns. A block of threads takes a whole row.
+// Each thread keeps its last chunk in registers until the scale is known; only in rows of more
+// chunks than threads does it have others, which it computes again.
+template <class Source>
+__global__ void __launch_bounds__(kMostRowThreads<Source>, 1)
+    TokenScalesKernel(const Source source, const RowJob job, const int block_chunks) {
+  auto* chunk_amaxes = reinterpret_cast<float*>(dynamic_shared);  // only with several blocks
+  const QuantizedMatrix& quantized = job.sink.quantized;
+  const int live_rows = *job.step.live_rows;
+  const int chunks = ChunkCount(job.columns);
+  const int blocks = (chunks + block_chunks - 1) / block_chunks;
+  const int threads = blockDim.x;
+  CastTally tally = {};
+  for (int row = blockIdx.x; row < live_rows; row += gridDim.x) {
+    const RowPlace place = {job, row};
+    typename Source::Row source_row(source, place);
+    Chunk result = {};
+    float amax = 0.0F;
+    int chunk = threadIdx.x;
+    for (; chunk < chunks; chunk += threads) {
+      result = ComputeChunk(source_row, job, chunk);
+      const float chunk_amax = AcceptChunk(result, place, chunk);
+      if (blocks > 1) chunk_amaxes[chunk] = chunk_amax;
+      amax = fmaxf(amax, chunk_amax);
+    }
+    if (blocks > 1) {
+      __syncthreads();
+    } else {
+      amax = BlockReduce(amax, Largest{});
+    }
+    for (chunk -= threads; chunk >= 0; chunk -= threads) {
+      const int block = chunk / block_chunks;
+      const int first = block * block_chunks;
+      if (blocks > 1) {
+        amax = 0.0F;
+        const int end = Min(first + block_chunks, chunks);
+        for (int i = first; i < end; ++i) amax = fmaxf(amax, chunk_amaxes[i]);
+      }
+      const float scale = ScaleForAmax(Min(amax, job.sink.amax_bound));
+      if (chunk == first) {
+        quantized.token_inverse_scales[int64_t{row} * blocks + block] = 1.0F / scale;
+      }
+      CastChunk(result, amax, scale, place, chunk, tally);
+      if (chunk >= threads) result = ComputeChunk(source_row, job, chunk - threads);
+    }
+    if (blocks > 1) __syncthreads();
+  }
+  if (static_cast<int>(blockIdx.x) < live_rows) PublishTally(tally, *quantized.slot, false);
+}
+
+// Launches only as many blocks as run at once. They stride over the rows, so that atomics on the
+// slot are few, and a guard's launch that is not needed is over quickly.
+template <class... Parameters>
+cudaError_t FitToDevice(void (*kernel)(Parameters...), const Step& step, LaunchShape& shape) {
+  int resident = 0;
+  const cudaError_t error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+      &resident, kernel, shape.threads, shape.shared_bytes);
+  const int64_t rows_at_once = int64_t{Max(resident, 1)} * step.multiprocessors / shape.blocks_y;
+  shape.blocks_x = Min<int64_t>(step.rows, Max<int64_t>(rows_at_once, 1));
+  return error;
+}
+
+template <class Source>
+cudaError_t LaunchRows(const Source& source, const RowJob& job) {
+  const Step& step = job.step;
+  const QuantizedMatrix& quantized = job.sink.quantized;
+  const int chunks = ChunkCount(job.columns);
+  LaunchShape shape;
+  shape.threads = ThreadsFor(chunks, kMostRowThreads<Source>);
+
+  if (quantized.codes.present() && quantized.token_inverse_scales != nullptr) {
+    const int block_chunks = ChunkCount(quantized.block_columns);
+    if (block_chunks < chunks) shape.shared_bytes = chunks * sizeof(float);
+    const cudaError_t error = FitToDevice(TokenScalesKernel<Source>, step, shape);
+    if (error != cudaSuccess) return error;
+    return LaunchKernel(TokenScalesKernel<Source>, step.stream, shape, source, job, block_chunks);
+  }
+
+  if (!Source::kNeedsWholeRow) shape = RowsByItems(step, step.rows, chunks);
+  cudaError_t error = FitToDevice(OneScaleKernel<Source>, step, shape);
+  if (error != cudaSuccess) return error;
+  error = LaunchKernel(OneScaleKernel<Source>, step.stream, shape, source, job, false);
+  if (error != cudaSuccess || !quantized.codes.present() || !job.sink.rule.guard) return error;
+  RowJob guard = job;
+  guard.sink.values.data = nullptr;  // its dtype stays: embeddings are rounded to it
+  guard.faults = {};
+  return LaunchKernel(OneScaleKernel<Source>, step.stream, shape, source, guard, true);
+}
+
+}  // namespace fp8serve::cuda
