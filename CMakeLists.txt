@@ -20,6 +20,7 @@ include(cmake/dependencies.cmake)
 add_subdirectory(kernels)
 add_subdirectory(engine)
 add_subdirectory(server)
+add_subdirectory(bench/cpu)
 
 # What a user runs, without the tests.
 add_custom_target(product)

@@ -1,5 +1,6 @@
 #include "kernels/cpu/cpu_device.h"
 
+#include <cstdlib>
 #include <fstream>
 #include <utility>
 
@@ -89,12 +90,15 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuOptions& options)
     return absl::InvalidArgumentError(absl::StrCat("the number of threads must be 0 to ",
                                                    cpu::kMaxThreads, ", not ", options.threads));
   }
+  std::string wanted = options.instruction_set;
+  const char* from_environment = std::getenv("FP8SERVE_CPU_ISA");
+  if (wanted.empty() && from_environment != nullptr) wanted = from_environment;
   for (const cpu::InstructionSet& set : cpu::SupportedInstructionSets()) {
-    if (options.instruction_set.empty() || options.instruction_set == set.name) {
+    if (wanted.empty() || wanted == set.name) {
       return std::make_unique<cpu::CpuDevice>(set, options.threads);
     }
   }
-  return absl::InvalidArgumentError(absl::StrCat("the instruction set '", options.instruction_set,
+  return absl::InvalidArgumentError(absl::StrCat("the instruction set '", wanted,
                                                  "' is not available; this CPU has ",
                                                  absl::StrJoin(CpuInstructionSets(), ", ")));
 }

@@ -11,7 +11,8 @@ namespace fp8serve {
 
 struct CpuOptions {
   int threads = 0;              // 0: one for each CPU that the process may run on
-  std::string instruction_set;  // one of CpuInstructionSets(); empty: the best
+  // One of CpuInstructionSets(). Empty: that of FP8SERVE_CPU_ISA if it is set, or else the best.
+  std::string instruction_set;
 };
 
 // Those that this build and this CPU share, best first.
