@@ -192,7 +192,7 @@ enum class PoolMode : int32_t {
   kMean,
   kMax,
   kMeanSqrtLength,  // sum / sqrt(count)
-  kWeightedMean,    // weights column + 1
+  kWeightedMean,    // weights 1 + the distance in columns from the sequence's first row
 };
 
 // Reduces each sequence of finite rows to row `sequence` of `output`. Overflow is left for the next

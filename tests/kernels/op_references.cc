@@ -216,7 +216,8 @@ Estimate ExpectPool(const PoolOp& op, const TokenList& tokens, const Values& x) 
       double size = 0;
       double total = 0;
       for (size_t row = begin; row < end; ++row) {
-        const double weight = op.mode == PoolMode::kWeightedMean ? tokens[row].column + 1 : 1;
+        const int place = tokens[row].column - tokens[begin].column;
+        const double weight = op.mode == PoolMode::kWeightedMean ? place + 1 : 1;
         largest = std::max(largest, x[row * columns + i]);
         sum += weight * x[row * columns + i];
         size += weight * std::abs(x[row * columns + i]);

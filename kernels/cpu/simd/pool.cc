@@ -15,8 +15,8 @@ void PoolSequence(const PoolOp& op, const TokenInfo& token, float* __restrict re
   double total_weight = 0.0;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const float* x = RowAsFloats(op.input, row, buffer);
-    const float weight =
-        op.mode == PoolMode::kWeightedMean ? static_cast<float>(op.tokens[row].column + 1) : 1.0F;
+    const int32_t place = op.tokens[row].column - op.tokens[token.sequence_begin].column;
+    const float weight = op.mode == PoolMode::kWeightedMean ? static_cast<float>(place + 1) : 1.0F;
     total_weight += weight;
     if (row == rows.begin) {
       for (int64_t i = 0; i < columns; ++i) result[i] = weight * x[i];
