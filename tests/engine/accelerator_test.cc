@@ -1,0 +1,147 @@
+// How the engine treats accelerators, shown on a CPU that poses as one and fails on demand.
+
+#include <atomic>
+#include <functional>
+#include <limits>
+
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/status_macros.h"
+#include "tests/engine/test_block.h"
+#include "tests/engine/test_encoder.h"
+#include "tests/engine/test_request.h"
+#include "tests/support/status_matchers.h"
+
+namespace fp8serve {
+namespace {
+
+using Sabotage = std::function<void(Op&)>;
+
+class PosingStream final : public Stream {
+ public:
+  PosingStream(std::unique_ptr<Stream> real, Sabotage sabotage)
+      : real_(std::move(real)), sabotage_(std::move(sabotage)) {}
+
+  absl::StatusOr<std::unique_ptr<Executable>> Compile(Program program) override {
+    for (Op& op : program.ops) {
+      if (sabotage_) sabotage_(op);
+    }
+    return real_->Compile(std::move(program));
+  }
+  absl::Status Upload(void* device, const void* host, const CopyShape& shape) override {
+    return real_->Upload(device, host, shape);
+  }
+  absl::Status Download(void* host, const void* device, const CopyShape& shape) override {
+    return real_->Download(host, device, shape);
+  }
+  absl::Status Zero(void* device, int64_t bytes) override { return real_->Zero(device, bytes); }
+  absl::Status Synchronize() override { return real_->Synchronize(); }
+
+ private:
+  std::unique_ptr<Stream> real_;
+  Sabotage sabotage_;
+};
+
+class PosingDevice final : public Device {
+ public:
+  explicit PosingDevice(std::string name = "posing:0", Sabotage sabotage = {})
+      : info_{std::move(name), "a CPU in disguise", true}, sabotage_(std::move(sabotage)) {}
+
+  const DeviceInfo& info() const override { return info_; }
+  absl::Status Health() const override { return real_->Health(); }
+  absl::StatusOr<DeviceMemory> Memory() const override { return real_->Memory(); }
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
+    if (allocations_left-- <= 0) return absl::ResourceExhaustedError("out of device memory");
+    return real_->Allocate(bytes);
+  }
+  absl::StatusOr<std::unique_ptr<Weight>> CreateWeight(std::span<const HostMatrix> parts) override {
+    return real_->CreateWeight(parts);
+  }
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream(const StreamOptions& options) override {
+    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, real_->CreateStream(options));
+    return std::make_unique<PosingStream>(std::move(stream), sabotage_);
+  }
+
+  std::atomic<int64_t> allocations_left = std::numeric_limits<int64_t>::max();
+
+ private:
+  const std::unique_ptr<Device> real_ = ValueOf(OpenCpuDevice({.threads = 1}));
+  const DeviceInfo info_;
+  const Sabotage sabotage_;
+};
+
+absl::StatusOr<std::unique_ptr<Model>> LoadOn(const ModelSpec& spec,
+                                              const std::vector<std::shared_ptr<Device>>& devices) {
+  return Model::Load(spec, devices, {.step_tokens = 16});
+}
+
+template <class Kind, class Change>
+absl::Status LoadWithBroken(const ModelSpec& spec, Change change) {
+  const Sabotage sabotage = [=](Op& op) {
+    if (auto* found = std::get_if<Kind>(&op)) change(*found);
+  };
+  return LoadOn(spec, {std::make_shared<PosingDevice>("posing:0", sabotage)}).status();
+}
+
+TEST(AcceleratorTest, TheProbeRefusesADeviceThatComputesWrongly) {
+  const ModelSpec spec = TestEncoderSpec({});
+  const auto refused = [](const absl::Status& status, const char* operation) {
+    return FailsWith(status, absl::StatusCode::kFailedPrecondition, {"posing:0", operation});
+  };
+  EXPECT_OK(LoadWithBroken<LinearOp>(spec, [](LinearOp&) {}));
+  EXPECT_TRUE(refused(LoadWithBroken<LinearOp>(spec, [](LinearOp& op) { op.bias = {}; }), "GEMM"));
+  EXPECT_TRUE(refused(LoadWithBroken<NormalizeOp>(spec, [](NormalizeOp& op) { op.beta = nullptr; }),
+                      "LayerNorm"));
+  EXPECT_TRUE(refused(
+      LoadWithBroken<ActivateOp>(spec, [](ActivateOp& op) { op.activation = Activation::kSilu; }),
+      "gelu_erf"));
+  EXPECT_TRUE(
+      refused(LoadWithBroken<AttendOp>(spec, [](AttendOp& op) { op.causal = true; }), "attention"));
+  EXPECT_TRUE(
+      refused(LoadWithBroken<PoolOp>(spec, [](PoolOp& op) { op.mode = PoolMode::kLast; }), "pool"));
+  EXPECT_TRUE(
+      refused(LoadWithBroken<EmbedOp>(spec, [](EmbedOp& op) { op.types = {}; }), "embedding"));
+}
+
+TEST(AcceleratorTest, RunningOutOfMemoryAtAnyAllocationFailsTheLoadCleanly) {
+  const ModelSpec spec = TestBlock({.hidden = 16, .ffn = 16}).Spec({});
+  const auto device = std::make_shared<PosingDevice>();
+  int64_t allowed = 0;
+  for (;; allowed += 1 + allowed / 8) {
+    device->allocations_left = allowed;
+    const auto model = LoadOn(spec, {device});
+    if (model.ok()) break;
+    ASSERT_TRUE(FailsWith(model, absl::StatusCode::kResourceExhausted)) << allowed;
+  }
+  EXPECT_GT(allowed, 3);
+}
+
+TEST(AcceleratorTest, RunningOutOfMemoryFailsOneRequest) {
+  const auto device = std::make_shared<PosingDevice>();
+  const auto model = ValueOf(LoadOn(TestEncoderSpec({}), {device}));
+  TestRequest longer_than_a_step, ordinary;
+  longer_than_a_step.AddIntegers("input_ids", {1, 40}, std::vector<int64_t>(40, 1));
+  ordinary.AddIntegers("input_ids", {1, 3}, {1, 2, 3});
+  device->allocations_left = 0;
+  EXPECT_TRUE(FailsWith(Infer(*model, longer_than_a_step), absl::StatusCode::kResourceExhausted));
+  EXPECT_OK(Infer(*model, ordinary));
+  device->allocations_left = 100;
+  EXPECT_OK(Infer(*model, longer_than_a_step));
+}
+
+TEST(AcceleratorTest, ReplicasKeepTheirOwnHistoriesAndFreezeAlike) {
+  const auto model = ValueOf(LoadOn(DialBlock().Spec({}), {std::make_shared<PosingDevice>("a"),
+                                                           std::make_shared<PosingDevice>("b")}));
+  EXPECT_EQ(model->concurrency(), 4);
+  Compute(*model, DialBlock::Hot(1));
+  Compute(*model, DialBlock::Hot(3, 4));
+  ScalingState state = model->scaling()->State();
+  EXPECT_FLOAT_EQ(state.devices.at(0).slots[0].scale, 112);
+  EXPECT_FLOAT_EQ(state.devices.at(1).slots[0].scale, 224);
+  ASSERT_OK(model->scaling()->Freeze(1));
+  state = model->scaling()->State();
+  EXPECT_FLOAT_EQ(state.devices[0].slots[0].scale, 56);
+  EXPECT_FLOAT_EQ(state.devices[1].slots[0].scale, 56);
+}
+
+}  // namespace
+}  // namespace fp8serve

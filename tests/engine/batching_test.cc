@@ -1,0 +1,166 @@
+// Jobs that share steps, and jobs that take several.
+
+#include <deque>
+
+#include "tests/engine/test_block.h"
+#include "tests/engine/test_request.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/test_devices.h"
+
+namespace fp8serve {
+namespace {
+
+using reference::RelativeError;
+using reference::Values;
+
+class Batch {
+ public:
+  explicit Batch(Model& model) : model_(model) {}
+
+  Job& Add(const Values& rows, DType dtype = DType::kFp32) {
+    requests_.emplace_back(rows, model_.description().hidden_size, dtype);
+    return jobs_.emplace_back(ValueOf(model_.Admit(requests_.back())));
+  }
+
+  void Run() {
+    std::vector<Job*> jobs;
+    for (Job& job : jobs_) jobs.push_back(&job);
+    model_.Run(jobs);
+  }
+
+ private:
+  Model& model_;
+  std::deque<TestRequest> requests_;
+  std::deque<Job> jobs_;
+};
+
+Values OutputOf(const Job& job) { return ValuesIn(ValueOf(job.result).outputs.at(0)); }
+
+// In FP16, column 0 makes the norm's result overflow.
+DialBlock FragileBlock() {
+  DialBlock block;
+  block.layers[0].gamma[0] = 6e4;
+  for (double& weight : block.layers[0].fc2) weight *= 16;
+  return block;
+}
+
+class BatchingTest : public DeviceTest {};
+FP8SERVE_ON_ALL_DEVICES(BatchingTest);
+
+TEST_P(BatchingTest, JobsShareStepsUpToTheBudget) {
+  const TestBlock block({});
+  std::vector<int64_t> steps;
+  const auto model =
+      ValueOf(Model::Load(block.Spec(OptionsFor(kUnquantized)), std::vector{device()},
+                          {16, [&](int64_t tokens) { steps.push_back(tokens); }}));
+  Batch batch(*model);
+  std::vector<std::pair<Values, const Job*>> jobs;
+  for (const int64_t tokens : {5, 0, 11, 7, 40, 3}) {
+    const Values input = block.Input(tokens, DType::kFp32, tokens);
+    jobs.emplace_back(input, &batch.Add(input));
+  }
+  batch.Run();
+  EXPECT_THAT(steps, testing::UnorderedElementsAre(16, 10, 16, 16, 8));
+  for (const auto& [input, job] : jobs) {
+    EXPECT_LE(RelativeError(OutputOf(*job), block.Simulate(input, kUnquantized).output), 1e-5);
+  }
+}
+
+TEST_P(BatchingTest, ABadJobFailsAloneAndLeavesNoTrace) {
+  const DialBlock block = FragileBlock();
+  const auto model = block.Load(device());
+  Batch batch(*model);
+  const Job& first = batch.Add(DialBlock::Hot(1), DType::kFp16);
+  const Job& bad = batch.Add(DialBlock::Hot(0), DType::kFp16);
+  const Job& last = batch.Add(DialBlock::Hot(3, 4), DType::kFp16);
+  batch.Run();
+  EXPECT_TRUE(FailsWith(bad.result, absl::StatusCode::kOutOfRange));
+
+  const auto untouched = block.Load(device());
+  Batch clean(*untouched);
+  const Job& clean_first = clean.Add(DialBlock::Hot(1), DType::kFp16);
+  const Job& clean_last = clean.Add(DialBlock::Hot(3, 4), DType::kFp16);
+  clean.Run();
+  EXPECT_LE(RelativeError(OutputOf(first), OutputOf(clean_first)), 1e-3);
+  EXPECT_LE(RelativeError(OutputOf(last), OutputOf(clean_last)), 1e-3);
+  EXPECT_EQ(ScalingSnapshot(*model), ScalingSnapshot(*untouched));
+}
+
+TEST_P(BatchingTest, AFailureInALaterPieceUndoesTheEarlierOnes) {
+  const DialBlock block = FragileBlock();
+  const auto model = block.Load(device(), {}, 16);
+  const auto untouched = block.Load(device(), {}, 16);
+  Values rows;
+  for (int token = 0; token < 40; ++token) {
+    const Values row = DialBlock::Hot(token == 39 ? 0 : 1);
+    rows.insert(rows.end(), row.begin(), row.end());
+  }
+  EXPECT_TRUE(FailsWith(TryCompute(*model, rows, DType::kFp16), absl::StatusCode::kOutOfRange));
+  // Another step shows the state on the device, not just the host's copy.
+  Compute(*model, DialBlock::Hot(3, 4));
+  Compute(*untouched, DialBlock::Hot(3, 4));
+  EXPECT_EQ(ScalingSnapshot(*model), ScalingSnapshot(*untouched));
+}
+
+TEST_P(BatchingTest, AnAbandonedJobStopsAtItsNextPiece) {
+  const TestBlock block({});
+  const auto model = block.Load(device(), {}, 16);
+  const std::string before = ScalingSnapshot(*model);
+  Batch batch(*model);
+  int asked = 0;
+  Job& large = batch.Add(block.Input(64));
+  large.check_abandoned = [&] { return ++asked < 2 ? absl::OkStatus() : absl::CancelledError(""); };
+  Job& small = batch.Add(block.Input(1));
+  small.check_abandoned = [] { return absl::DeadlineExceededError(""); };
+  batch.Run();
+  EXPECT_EQ(asked, 2);
+  EXPECT_TRUE(FailsWith(large.result, absl::StatusCode::kCancelled));
+  EXPECT_TRUE(FailsWith(small.result, absl::StatusCode::kDeadlineExceeded));
+  EXPECT_EQ(ScalingSnapshot(*model), before);
+}
+
+TEST_P(BatchingTest, EachJobHearsOfItsOwnClippingAlone) {
+  DialBlock block;
+  block.layers[0].fc1_input_scale = {0x1p-6};
+  block.layers[0].fc2_input_scale = {1};
+  for (const OnSaturation policy : {OnSaturation::kCount, OnSaturation::kError}) {
+    const auto model = block.Load(device(), {.scaling = {.on_saturation = policy}});
+    Batch batch(*model);
+    const Job& spike = batch.Add(DialBlock::Hot(0));
+    const Job& calm = batch.Add(DialBlock::Hot(1));
+    batch.Run();
+    EXPECT_EQ(ValueOf(calm.result).saturated, 0);
+    if (policy == OnSaturation::kCount) {
+      EXPECT_EQ(ValueOf(spike.result).saturated, 1);
+    } else {
+      EXPECT_TRUE(FailsWith(spike.result, absl::StatusCode::kOutOfRange));
+    }
+  }
+}
+
+TEST_P(BatchingTest, DeterministicBitsDoNotDependOnBatchMates) {
+  TestBlock block({.hidden = 136, .ffn = 272, .activation = Activation::kSwiglu});
+  block.layers[0].fc1_input_scale = {0.02F};
+  block.layers[0].fc2_input_scale = {0.05F};
+  for (const Quantization& quantization :
+       {Quantization{.recipe = Recipe::kStatic}, Quantization{.recipe = Recipe::kPerToken},
+        Quantization{.fc2 = DType::kBf16, .recipe = Recipe::kNone}}) {
+    ModelOptions options = OptionsFor(quantization);
+    options.deterministic = true;
+    const auto model = block.Load(device(), options, 64);
+    for (const DType dtype : {DType::kFp32, DType::kBf16}) {
+      const Values input = block.Input(1, dtype);
+      const Values alone = Compute(*model, input, dtype);
+      for (const int64_t mates : {3, 50}) {
+        Batch batch(*model);
+        batch.Add(block.Input(mates, dtype, 7), dtype);
+        const Job& job = batch.Add(input, dtype);
+        batch.Run();
+        EXPECT_EQ(OutputOf(job), alone) << RecipeName(quantization.recipe) << " " << mates;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fp8serve
