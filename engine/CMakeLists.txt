@@ -27,5 +27,7 @@ fp8serve_library(fp8serve_engine
     runtime/token_packing.cc
     scaling/amax_manager.cc
     scaling/model_scaling.cc
+    scaling/persistent_scaling.cc
+    scaling/state_file.cc
   PUBLIC fp8serve_kernels fp8serve_loading
   PRIVATE PkgConfig::XXHASH)

@@ -58,7 +58,8 @@ std::vector<ModelScaling::Member> ScalingMembers(
 
 class LoadedModel final : public Model {
  public:
-  LoadedModel(const ModelSpec& spec, std::vector<std::unique_ptr<Replica>> replicas)
+  LoadedModel(const ModelSpec& spec, std::string fingerprint,
+              std::vector<std::unique_ptr<Replica>> replicas)
       : traits_(spec),
         replicas_(std::move(replicas)),
         scaling_(spec.recipe, ScalingMembers(replicas_)),
@@ -70,7 +71,7 @@ class LoadedModel final : public Model {
                     .hidden_size = spec.hidden_size,
                     .recipe = spec.recipe,
                     .scaling = spec.options.scaling,
-                    .fingerprint = ModelFingerprint(spec, replicas_.front()->store().hash()),
+                    .fingerprint = std::move(fingerprint),
                     .parameters = spec.parameters,
                     .adapters = traits_.adapters};
     for (const LayerSpec& layer : spec.layers) {
@@ -168,13 +169,16 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Load(const ModelSpec& spec,
   if (devices.empty() || spec.layers.empty() || options.step_tokens < 1) {
     return absl::InvalidArgumentError("a model needs a device, a layer and room for a token");
   }
+  Fingerprinter fingerprinter(spec);
   std::vector<std::unique_ptr<Replica>> replicas;
   for (const std::shared_ptr<Device>& device : devices) {
-    ASSIGN_OR_RETURN(replicas.emplace_back(), LoadReplica(spec, device, options));
+    const ModelSpec& source = replicas.empty() ? fingerprinter.spec() : spec;
+    ASSIGN_OR_RETURN(replicas.emplace_back(), LoadReplica(source, device, options));
   }
+  ASSIGN_OR_RETURN(std::string fingerprint, fingerprinter.Finish());
   // The allocator would otherwise keep the pages of the weights' host copies.
   malloc_trim(0);
-  return std::make_unique<LoadedModel>(spec, std::move(replicas));
+  return std::make_unique<LoadedModel>(spec, std::move(fingerprint), std::move(replicas));
 }
 
 absl::StatusOr<Response> Infer(Model& model, const Request& request) {

@@ -30,7 +30,7 @@ struct ModelDescription {
   int64_t hidden_size = 0;
   Recipe recipe = Recipe::kDelayed;
   ScalingOptions scaling;
-  // A hash of all stored values, their dtypes and shapes, and the layers' settings.
+  // See Fingerprinter.
   std::string fingerprint;
   std::vector<Activation> layer_activations;
   std::vector<ParameterInfo> parameters;

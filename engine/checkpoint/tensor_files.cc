@@ -1,56 +1,12 @@
 #include "engine/checkpoint/tensor_files.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <random>
 
-#include "absl/strings/str_cat.h"
+#include "engine/checkpoint/atomic_file.h"
 #include "engine/checkpoint/safetensors.h"
 #include "kernels/status_macros.h"
 
 namespace fp8serve {
-namespace {
-
-// On failure, errno says why.
-bool WriteAndSync(int descriptor, std::span<const std::string_view> pieces) {
-  for (std::string_view piece : pieces) {
-    while (!piece.empty()) {
-      const ssize_t written = write(descriptor, piece.data(), piece.size());
-      if (written < 0 && errno != EINTR) return false;
-      piece.remove_prefix(std::max<ssize_t>(written, 0));
-    }
-  }
-  return fsync(descriptor) == 0;
-}
-
-absl::Status ReplaceFile(const std::filesystem::path& path,
-                         std::span<const std::string_view> pieces) {
-  const std::string failure = "cannot write " + path.string();
-  std::error_code error;
-  std::filesystem::path target = path;
-  if (std::filesystem::exists(path, error)) {
-    target = std::filesystem::canonical(path, error);
-    if (!std::filesystem::is_regular_file(target, error)) {
-      return absl::InvalidArgumentError(failure + ": not a regular file");
-    }
-  }
-  const std::string partial = absl::StrCat(target.string(), ".partial-", std::random_device()());
-  const int descriptor = open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (descriptor < 0) return absl::ErrnoToStatus(errno, failure);
-  absl::Status status;
-  if (!WriteAndSync(descriptor, pieces)) status = absl::ErrnoToStatus(errno, failure);
-  if (close(descriptor) != 0) status.Update(absl::ErrnoToStatus(errno, failure));
-  if (status.ok() && rename(partial.c_str(), target.c_str()) != 0) {
-    status = absl::ErrnoToStatus(errno, failure);
-  }
-  if (!status.ok()) unlink(partial.c_str());
-  return status;
-}
-
-}  // namespace
 
 absl::StatusOr<std::vector<HostTensor>> ReadTensorFile(const std::filesystem::path& path) {
   ASSIGN_OR_RETURN(const auto file, OpenFileSource(path));

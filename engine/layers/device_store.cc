@@ -1,7 +1,5 @@
 #include "engine/layers/device_store.h"
 
-#include <xxhash.h>
-
 #include <utility>
 
 #include "kernels/cpu/host_arrays.h"
@@ -23,14 +21,6 @@ absl::StatusOr<PerDType<std::vector<float>>> ReadForEachDType(const VectorSpec& 
     for (float& value : values[dtype]) value = RoundToDType(value, dtype);
   }
   return values;
-}
-
-void DeviceStore::Hash(const HostMatrix& matrix) {
-  const int64_t layout[] = {static_cast<int64_t>(matrix.dtype), matrix.rows, matrix.columns,
-                            matrix.block_rows, matrix.block_columns};
-  hash_ = XXH3_64bits_withSeed(layout, sizeof(layout), hash_);
-  hash_ = XXH3_64bits_withSeed(matrix.data.data(), matrix.data.size(), hash_);
-  hash_ = XXH3_64bits_withSeed(matrix.scales.data(), matrix.scales.size() * sizeof(float), hash_);
 }
 
 absl::StatusOr<void*> DeviceStore::AllocateZeroed(int64_t bytes) {
@@ -71,7 +61,6 @@ absl::StatusOr<PerDType<const float*>> DeviceStore::AddFloats(
 }
 
 absl::StatusOr<Table> DeviceStore::AddTable(const HostMatrix& matrix) {
-  Hash(matrix);
   Table table{.rows = {nullptr, matrix.dtype, matrix.columns, PaddedColumns(matrix.columns)},
               .block_rows = matrix.block_rows,
               .block_columns = matrix.block_columns};
@@ -90,7 +79,6 @@ absl::StatusOr<Table> DeviceStore::AddTable(const HostMatrix& matrix) {
 absl::StatusOr<const Weight*> DeviceStore::AddWeight(std::span<const HostMatrix> parts) {
   ASSIGN_OR_RETURN(std::unique_ptr<Weight> weight, device_.CreateWeight(parts));
   for (const HostMatrix& part : parts) {
-    Hash(part);
     layouts_[weight.get()].push_back({.dtype = part.dtype,
                                       .rows = part.rows,
                                       .columns = part.columns,

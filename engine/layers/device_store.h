@@ -49,11 +49,7 @@ class DeviceStore {
     return layouts_.at(weight);
   }
 
-  // Of everything that was added, in order.
-  uint64_t hash() const { return hash_; }
-
  private:
-  void Hash(const HostMatrix& matrix);
   absl::StatusOr<void*> AllocateZeroed(int64_t bytes);
 
   Device& device_;
@@ -63,7 +59,6 @@ class DeviceStore {
   std::span<std::byte> spare_;
   std::vector<std::unique_ptr<Weight>> weights_;
   std::map<const Weight*, std::vector<HostMatrix>> layouts_;
-  uint64_t hash_ = 0;
 };
 
 }  // namespace fp8serve

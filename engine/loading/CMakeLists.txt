@@ -1,6 +1,7 @@
 # Everything between a model's files and engine/model_spec.h.
 fp8serve_library(fp8serve_loading
   SOURCES
+    ../checkpoint/atomic_file.cc
     ../checkpoint/byte_source.cc
     ../checkpoint/checkpoint.cc
     ../checkpoint/config.cc

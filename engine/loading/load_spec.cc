@@ -9,48 +9,13 @@
 #include "engine/families/sentence_modules.h"
 #include "engine/families/transformer.h"
 #include "engine/loading/lora_adapter.h"
+#include "engine/loading/model_files.h"
 #include "engine/loading/options_file.h"
 #include "engine/loading/parameter_binder.h"
 #include "kernels/status_macros.h"
 
 namespace fp8serve {
 namespace {
-
-struct ModelFiles {
-  Config config;
-  Config quantization;
-  Checkpoint checkpoint;
-  SentenceModules modules;
-};
-
-// Null for layernorm_mlp.
-absl::StatusOr<const Family*> FamilyOf(const Config& config) {
-  std::vector<std::string_view> types = {kLayernormMlpType};
-  for (const Family& family : Families()) types.push_back(family.model_type);
-  const size_t index = config.MatchIndex("model_type", config.Text("model_type", kRequired), types);
-  RETURN_IF_ERROR(config.status());
-  return index == 0 ? nullptr : &Families()[index - 1];
-}
-
-absl::StatusOr<ModelSpec> BuildModelSpec(const ModelFiles& files, const ModelOptions& options) {
-  ASSIGN_OR_RETURN(const Family* family, FamilyOf(files.config));
-  ASSIGN_OR_RETURN(const Fp8Dialect dialect, ReadFp8Dialect(files.quantization));
-  ModelSpec spec;
-  spec.options = options;
-  ASSIGN_OR_RETURN(DTypePolicy policy, DTypePolicy::Make(options, files.checkpoint, spec.warnings));
-  ParameterBinder binder(files.checkpoint, dialect, std::move(policy));
-
-  if (family != nullptr) {
-    RETURN_IF_ERROR(BindTransformer(*family, files.config, files.modules, binder, spec));
-  } else {
-    RETURN_IF_ERROR(BindLayernormMlp(files.config, binder, spec));
-  }
-  for (const auto& [name, folder] : options.adapters) {
-    ASSIGN_OR_RETURN(const LoraAdapter adapter, OpenLoraAdapter(name, folder));
-    RETURN_IF_ERROR(AttachLoraAdapter(adapter, family, spec));
-  }
-  return spec;
-}
 
 // A path in fp8serve.json: from the file's folder on, or else a Hub id.
 absl::StatusOr<std::filesystem::path> FindNamedFolder(const std::filesystem::path& file,
@@ -101,8 +66,36 @@ absl::StatusOr<ModelFiles> OpenModelFiles(const std::filesystem::path& folder) {
 
 }  // namespace
 
-absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder,
-                                        const ModelOptions& defaults) {
+absl::StatusOr<const Family*> FamilyOf(const Config& config) {
+  std::vector<std::string_view> types = {kLayernormMlpType};
+  for (const Family& family : Families()) types.push_back(family.model_type);
+  const size_t index = config.MatchIndex("model_type", config.Text("model_type", kRequired), types);
+  RETURN_IF_ERROR(config.status());
+  return index == 0 ? nullptr : &Families()[index - 1];
+}
+
+absl::StatusOr<ModelSpec> BuildModelSpec(const ModelFiles& files, const ModelOptions& options) {
+  ASSIGN_OR_RETURN(const Family* family, FamilyOf(files.config));
+  ASSIGN_OR_RETURN(const Fp8Dialect dialect, ReadFp8Dialect(files.quantization));
+  ModelSpec spec;
+  spec.options = options;
+  ASSIGN_OR_RETURN(DTypePolicy policy, DTypePolicy::Make(options, files.checkpoint, spec.warnings));
+  ParameterBinder binder(files.checkpoint, dialect, std::move(policy));
+
+  if (family != nullptr) {
+    RETURN_IF_ERROR(BindTransformer(*family, files.config, files.modules, binder, spec));
+  } else {
+    RETURN_IF_ERROR(BindLayernormMlp(files.config, binder, spec));
+  }
+  for (const auto& [name, folder] : options.adapters) {
+    ASSIGN_OR_RETURN(const LoraAdapter adapter, OpenLoraAdapter(name, folder));
+    RETURN_IF_ERROR(AttachLoraAdapter(adapter, family, spec));
+  }
+  return spec;
+}
+
+absl::StatusOr<ModelFiles> OpenModel(const std::filesystem::path& folder,
+                                     const ModelOptions& defaults) {
   ModelOptions options = defaults;
   std::filesystem::path checkpoint_folder = folder;
   if (const std::filesystem::path path = folder / "fp8serve.json"; PathExists(path)) {
@@ -117,13 +110,21 @@ absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder,
                        FindNamedFolder(path, "adapter " + Quoted(name), options.adapters[name]));
     }
   }
-  ASSIGN_OR_RETURN(const ModelFiles files, OpenModelFiles(checkpoint_folder));
-  ASSIGN_OR_RETURN(ModelSpec spec, BuildModelSpec(files, options));
-  if (!spec.embedding_head && PathExists(checkpoint_folder / "1_Pooling")) {
+  ASSIGN_OR_RETURN(ModelFiles files, OpenModelFiles(checkpoint_folder));
+  files.folder = checkpoint_folder;
+  files.options = std::move(options);
+  return files;
+}
+
+absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder,
+                                        const ModelOptions& defaults) {
+  ASSIGN_OR_RETURN(const ModelFiles files, OpenModel(folder, defaults));
+  ASSIGN_OR_RETURN(ModelSpec spec, BuildModelSpec(files, files.options));
+  if (!spec.embedding_head && PathExists(files.folder / "1_Pooling")) {
     spec.warnings.emplace_back(
         "there is no output \"embedding\", since no modules.json lists the folder 1_Pooling");
   }
-  if (PathExists(checkpoint_folder / "adapter_config.json") && options.adapters.empty()) {
+  if (PathExists(files.folder / "adapter_config.json") && files.options.adapters.empty()) {
     spec.warnings.emplace_back(
         "the adapter in the model's folder is not used; name it under \"adapters\" in "
         "fp8serve.json");

@@ -1,0 +1,140 @@
+#include "engine/scaling/persistent_scaling.h"
+
+#include <chrono>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "engine/checkpoint/atomic_file.h"
+#include "engine/checkpoint/byte_source.h"
+#include "engine/checkpoint/json.h"
+#include "engine/scaling/state_file.h"
+#include "kernels/status_macros.h"
+
+namespace fp8serve {
+namespace {
+
+// Those that decide what a history means. Part of the file format.
+std::string ScalingOptionsLine(const ModelDescription& model) {
+  const ScalingOptions& options = model.scaling;
+  return absl::StrFormat("recipe=%s amax_history_len=%d amax_compute_algo=%s margin=%d guard=%s",
+                         RecipeName(model.recipe), options.amax_history_len,
+                         options.amax_compute_algo == AmaxAlgorithm::kMax ? "max" : "most_recent",
+                         options.margin, options.guard ? "true" : "false");
+}
+
+absl::StatusOr<std::filesystem::path> SetAside(const std::filesystem::path& path) {
+  for (int number = 1;; ++number) {
+    const std::filesystem::path aside = absl::StrCat(path.string(), ".set-aside-", number);
+    const absl::Status status = RenameWithoutReplacing(path, aside);
+    if (status.ok()) return aside;
+    if (!absl::IsAlreadyExists(status)) return status;
+  }
+}
+
+// What killed writers left. A young one may be another server's, and still being written.
+void RemoveOldPartials(const std::filesystem::path& path) {
+  const std::string prefix = path.filename().string().append(kPartialMark);
+  const auto limit = std::filesystem::file_time_type::clock::now() - std::chrono::minutes(10);
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(path.parent_path(), error), end;
+       !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename().string();
+    if (name.starts_with(prefix) &&
+        name.find_first_not_of("0123456789", prefix.size()) == std::string::npos &&
+        entry->last_write_time(error) < limit && !error) {
+      std::filesystem::remove(entry->path(), error);
+    }
+  }
+}
+
+}  // namespace
+
+PersistentScaling::PersistentScaling(std::filesystem::path path, Model& model)
+    : path_(std::move(path)),
+      control_(*model.scaling()),
+      fingerprint_(model.description().fingerprint),
+      options_(ScalingOptionsLine(model.description())) {}
+
+absl::StatusOr<std::unique_ptr<PersistentScaling>> PersistentScaling::Open(
+    std::filesystem::path path, Model& model, const std::function<void(const std::string&)>& warn) {
+  auto scaling = absl::WrapUnique(new PersistentScaling(std::move(path), model));
+  RemoveOldPartials(scaling->path_);
+  const absl::Status loaded = PathExists(scaling->path_) ? scaling->Load() : absl::OkStatus();
+  if (absl::IsDataLoss(loaded)) {
+    ASSIGN_OR_RETURN(const std::filesystem::path aside, SetAside(scaling->path_));
+    warn(absl::StrCat(scaling->path_.string(), " is not used, because ", loaded.message(),
+                      ". It is kept as ", aside.filename().string(),
+                      ", and the scales start afresh"));
+  } else if (!loaded.ok()) {
+    return loaded;
+  }
+  absl::MutexLock lock(&scaling->mutex_);
+  scaling->saved_ = EncodeStateFile({scaling->fingerprint_, scaling->options_, scaling->State()});
+  return scaling;
+}
+
+absl::Status PersistentScaling::Load() {
+  ASSIGN_OR_RETURN(const StoredScaling stored, ReadStateFile(path_));
+  if (stored.fingerprint != fingerprint_) {
+    return absl::DataLossError("it belongs to other weights or storage dtypes");
+  }
+  if (stored.options != options_) {
+    return absl::DataLossError(absl::StrCat("it was written with the options ",
+                                            JsonString(stored.options), ", not ",
+                                            JsonString(options_)));
+  }
+  const absl::Status status = control_.Restore(stored.state);
+  return absl::IsInvalidArgument(status) ? absl::DataLossError(status.message()) : status;
+}
+
+absl::Status PersistentScaling::Save() {
+  absl::MutexLock lock(&mutex_);
+  return detached_ ? absl::OkStatus() : SaveLocked();
+}
+
+void PersistentScaling::Detach() {
+  absl::MutexLock lock(&mutex_);
+  detached_ = true;
+}
+
+absl::Status PersistentScaling::SaveLocked() {
+  const ScalingState state = State();
+  std::string text = EncodeStateFile({fingerprint_, options_, state});
+  // Frozen scales whose file has gone must not be taken for saved.
+  if (text == saved_ && (!state.frozen || PathExists(path_))) return absl::OkStatus();
+  const std::string_view pieces[] = {text};
+  RETURN_IF_ERROR(ReplaceFile(path_, pieces));
+  saved_ = std::move(text);
+  return absl::OkStatus();
+}
+
+absl::Status PersistentScaling::Change(const std::function<absl::Status()>& change) {
+  absl::MutexLock lock(&mutex_);
+  if (detached_) return absl::UnavailableError("the model is being replaced or unloaded");
+  const ScalingState before = State();
+  RETURN_IF_ERROR(change());
+  const absl::Status saved = SaveLocked();
+  if (saved.ok()) return saved;
+  RETURN_IF_ERROR(control_.Restore(before));
+  return absl::InternalError(absl::StrCat(saved.message(), "; the scales are unchanged"));
+}
+
+absl::Status PersistentScaling::Restore(const ScalingState& state) {
+  return Change([&] { return control_.Restore(state); });
+}
+
+absl::Status PersistentScaling::Freeze(int32_t margin) {
+  return Change([&] { return control_.Freeze(margin); });
+}
+
+absl::Status PersistentScaling::Unfreeze() {
+  return Change([&] { return control_.Unfreeze(); });
+}
+
+absl::Status PersistentScaling::Reset() {
+  return Change([&] { return control_.Reset(); });
+}
+
+}  // namespace fp8serve

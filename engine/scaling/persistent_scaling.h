@@ -1,0 +1,54 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "engine/model.h"
+#include "engine/scaling/scaling_control.h"
+
+namespace fp8serve {
+
+// A model's scaling control, backed by a state file. A change is on the disk when it returns; one
+// that cannot be written is undone.
+class PersistentScaling final : public ScalingControl {
+ public:
+  // Gives the model the state in `path`, if there is one. A damaged file, or one of other weights
+  // or options, is renamed and reported to `warn`. The model has slots, and outlives the result.
+  static absl::StatusOr<std::unique_ptr<PersistentScaling>> Open(
+      std::filesystem::path path, Model& model,
+      const std::function<void(const std::string&)>& warn);
+
+  // Writes the state if it differs from the file's.
+  absl::Status Save();
+
+  // Leaves the file to a successor. Later changes fail, and Save does nothing.
+  void Detach();
+
+  ScalingState State() const override { return control_.State(); }
+  absl::Status Restore(const ScalingState& state) override;
+  absl::Status Freeze(int32_t margin) override;
+  absl::Status Unfreeze() override;
+  absl::Status Reset() override;
+
+ private:
+  PersistentScaling(std::filesystem::path path, Model& model);
+
+  absl::Status Load();
+  absl::Status SaveLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Change(const std::function<absl::Status()>& change);
+
+  const std::filesystem::path path_;
+  ScalingControl& control_;
+  const std::string fingerprint_;
+  const std::string options_;
+
+  absl::Mutex mutex_;
+  std::string saved_ ABSL_GUARDED_BY(mutex_);
+  bool detached_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace fp8serve
