@@ -22,19 +22,14 @@ struct NormSource {
       const int first = threadIdx.x;
       if (first < chunks) first_values_ = Load(first);
 
-      // The variance is summed around the mean: E[x^2] - mean^2 would cancel.
-      if (source.kind == NormKind::kLayerNorm) {
-        float sum = SumOf(first_values_);
-        for (int chunk = first + blockDim.x; chunk < chunks; chunk += blockDim.x) {
-          sum += SumOf(Load(chunk));
-        }
-        mean_ = BlockReduce(sum, Sum{}) / static_cast<float>(columns);
+      // The second round takes the rounding error out of the mean, so that a constant row gives
+      // zeros. The variance is summed around the mean: E[x^2] - mean^2 would cancel.
+      const int mean_rounds = source.kind == NormKind::kLayerNorm ? 2 : 0;
+#pragma unroll 1
+      for (int round = 0; round < mean_rounds; ++round) {
+        mean_ += SumOfDeviations</*kSquared=*/false>() / static_cast<float>(columns);
       }
-      float squares = first < chunks ? SquaresOf(first_values_, first) : 0.0F;
-      for (int chunk = first + blockDim.x; chunk < chunks; chunk += blockDim.x) {
-        squares += SquaresOf(Load(chunk), chunk);
-      }
-      squares = BlockReduce(squares, Sum{});
+      const float squares = SumOfDeviations</*kSquared=*/true>();
       if (first == 0 && !IsFinite(squares)) place.ReportResult();
       factor_ = 1.0F / (source.kind == NormKind::kUnitLength
                             ? fmaxf(sqrtf(squares), source.epsilon)
@@ -42,7 +37,7 @@ struct NormSource {
     }
 
     __device__ __forceinline__ Chunk Compute(int chunk) const {
-      Chunk result = chunk == static_cast<int>(threadIdx.x) ? first_values_ : Load(chunk);
+      Chunk result = ValuesOf(chunk);
 #pragma unroll
       for (float& value : result.at) value = (value - mean_) * factor_;
       if (source_.gamma != nullptr) {
@@ -63,21 +58,24 @@ struct NormSource {
       return place_.CheckedInput(LoadChunk(source_.input, place_.row, chunk), chunk);
     }
 
-    __device__ __forceinline__ static float SumOf(const Chunk& values) {
-      float sum = 0.0F;
-#pragma unroll
-      for (const float value : values.at) sum += value;
-      return sum;
+    __device__ __forceinline__ Chunk ValuesOf(int chunk) const {
+      return chunk == static_cast<int>(threadIdx.x) ? first_values_ : Load(chunk);
     }
 
-    __device__ __forceinline__ float SquaresOf(Chunk values, int chunk) const {
-#pragma unroll
-      for (float& value : values.at) value -= mean_;
-      ClearPadding(values, chunk, place_.job.columns);
+    // From mean_, over the whole row.
+    template <bool kSquared>
+    __device__ __forceinline__ float SumOfDeviations() const {
+      const int chunks = ChunkCount(place_.job.columns);
       float sum = 0.0F;
+      for (int chunk = threadIdx.x; chunk < chunks; chunk += blockDim.x) {
+        Chunk deviations = ValuesOf(chunk);
 #pragma unroll
-      for (const float value : values.at) sum += value * value;
-      return sum;
+        for (float& value : deviations.at) value -= mean_;
+        ClearPadding(deviations, chunk, place_.job.columns);
+#pragma unroll
+        for (const float value : deviations.at) sum += kSquared ? value * value : value;
+      }
+      return BlockReduce(sum, Sum{});
     }
 
     const NormSource& source_;
