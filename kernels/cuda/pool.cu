@@ -17,7 +17,9 @@ __device__ __forceinline__ float PoolColumn(const PoolOp& op, int begin, int end
   for (int row = begin; row < end; ++row) {
     const float value = LoadElement(op.input, row, column);
     const float weight =
-        op.mode == PoolMode::kWeightedMean ? static_cast<float>(op.tokens[row].column + 1) : 1.0F;
+        op.mode == PoolMode::kWeightedMean
+            ? static_cast<float>(1 + op.tokens[row].column - op.tokens[begin].column)
+            : 1.0F;
     largest = fmaxf(largest, value);
     sum += value * weight;
     weights += weight;
