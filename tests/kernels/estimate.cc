@@ -12,6 +12,7 @@ double SumError(int64_t terms) { return (4 + 2 * std::sqrt(terms)) * kRoundoff; 
 
 void Estimate::IgnoreRow(int64_t row, int64_t columns) {
   std::fill_n(values.begin() + row * columns, columns, kNan);
+  std::fill_n(errors.begin() + row * columns, columns, kInf);
 }
 
 Estimate Within(const Values& values, double error) {
@@ -28,7 +29,7 @@ testing::AssertionResult Matches(const Values& actual, const Estimate& expected,
   for (size_t i = 0; i < actual.size(); ++i) {
     const double value = expected.values[i];
     const double error = expected.errors[i];
-    if (std::isnan(value) || std::abs(actual[i] - value) <= error) continue;
+    if (expected.Ignores(i) || std::abs(actual[i] - value) <= error) continue;
     if (Round(value - error, dtype) <= actual[i] && actual[i] <= Round(value + error, dtype)) {
       continue;
     }

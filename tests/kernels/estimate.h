@@ -6,6 +6,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -33,7 +34,7 @@ inline constexpr double kRoundoff = 0x1p-24;
 double SumError(int64_t terms);
 
 struct Estimate {
-  Values values;  // NaN: unspecified
+  Values values;
   Values errors;
 
   void Add(double value, double error) {
@@ -41,6 +42,7 @@ struct Estimate {
     errors.push_back(error);
   }
   void IgnoreRow(int64_t row, int64_t columns);
+  bool Ignores(int64_t index) const { return std::isnan(values[index]) && errors[index] == kInf; }
 };
 
 Estimate Within(const Values& values, double error);

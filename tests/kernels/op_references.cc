@@ -187,7 +187,8 @@ Estimate ExpectRotate(const RotateOp& op, const TokenList& tokens, const Values&
                                                         op.head_size, x, gamma, {});
   Estimate result = normal;
   for (size_t head = 0; head < x.size(); head += op.head_size) {
-    const double position = tokens[head / op.heads.columns].position;
+    const size_t row = head / op.heads.columns;
+    const double position = tokens[row].position;
     for (int32_t j = 0; j < op.rotary_pairs; ++j) {
       const double angle = Round(position * inverse_frequencies[j], DType::kFp32);
       const size_t first = head + j;

@@ -9,8 +9,8 @@ FP8SERVE_ON_ALL_DEVICES(PoolTest);
 constexpr int kPoolModes = 6;
 
 TEST_P(PoolTest, GivesValuesWorkedOutByHand) {
-  // The columns are 2, 3, 4 and 6, so the weights are 3, 4, 5 and 7.
-  const Values by_mode = {-8, -4, -5, -2, -10, -90.0 / 19};
+  // The columns are 2, 3, 4 and 6, so the weights are 1, 2, 3 and 5.
+  const Values by_mode = {-8, -4, -5, -2, -10, -50.0 / 11};
   for (int mode = 0; mode < kPoolModes; ++mode) {
     Rig rig(device(), 4);
     const PoolOp op = {.tokens = rig.Tokens(PackSequences({4}, /*holes=*/true)),

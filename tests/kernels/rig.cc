@@ -1,7 +1,6 @@
 #include "tests/kernels/rig.h"
 
 #include <algorithm>
-#include <cmath>
 #include <stdexcept>
 #include <utility>
 
@@ -146,7 +145,7 @@ testing::AssertionResult Rig::Holds(const Matrix& matrix, const Estimate& expect
     if (is_slice && beside != std::string(beside.size(), kPoison)) {
       return testing::AssertionFailure() << "row " << row << " was written beside the slice";
     }
-    const bool specified = !std::isnan(expected.values[row * matrix.columns]);
+    const bool specified = !expected.Ignores(row * matrix.columns);
     if (!is_slice && specified &&
         reference::Decode(beside, matrix.dtype) != Values(beside.size() / width)) {
       return testing::AssertionFailure() << "the padding of row " << row << " is not zero";
