@@ -64,6 +64,28 @@ absl::StatusOr<ModelFiles> OpenModelFiles(const std::filesystem::path& folder) {
   return files;
 }
 
+absl::Status WarnOfUnappliedFiles(const std::filesystem::path& folder, ModelSpec& spec) {
+  if (!spec.embedding_head && PathExists(folder / "1_Pooling")) {
+    spec.warnings.emplace_back(
+        "there is no output \"embedding\", since no modules.json lists the folder 1_Pooling");
+  }
+  if (PathExists(folder / "adapter_config.json") && spec.options.adapters.empty()) {
+    spec.warnings.emplace_back(
+        "the adapter in the model's folder is not used; name it under \"adapters\" in "
+        "fp8serve.json");
+  }
+  const std::filesystem::path path = folder / "config_sentence_transformers.json";
+  if (!spec.embedding_head || !PathExists(path)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Config settings, Config::Read(path));
+  const int64_t size = spec.embedding_head->output_size;
+  if (const int64_t kept = settings.Integer("truncate_dim", size, 1, kMaxTableRows); kept < size) {
+    spec.warnings.push_back(absl::StrCat("truncate_dim is not applied: \"embedding\" has ", size,
+                                         " values, of which sentence-transformers keeps the first ",
+                                         kept));
+  }
+  return settings.status();
+}
+
 }  // namespace
 
 absl::StatusOr<const Family*> FamilyOf(const Config& config) {
@@ -120,15 +142,7 @@ absl::StatusOr<ModelSpec> LoadModelSpec(const std::filesystem::path& folder,
                                         const ModelOptions& defaults) {
   ASSIGN_OR_RETURN(const ModelFiles files, OpenModel(folder, defaults));
   ASSIGN_OR_RETURN(ModelSpec spec, BuildModelSpec(files, files.options));
-  if (!spec.embedding_head && PathExists(files.folder / "1_Pooling")) {
-    spec.warnings.emplace_back(
-        "there is no output \"embedding\", since no modules.json lists the folder 1_Pooling");
-  }
-  if (PathExists(files.folder / "adapter_config.json") && files.options.adapters.empty()) {
-    spec.warnings.emplace_back(
-        "the adapter in the model's folder is not used; name it under \"adapters\" in "
-        "fp8serve.json");
-  }
+  RETURN_IF_ERROR(WarnOfUnappliedFiles(files.folder, spec));
   return spec;
 }
 
