@@ -44,6 +44,7 @@ endfunction()
 
 add_subdirectory(kernels)
 add_subdirectory(loading)
+add_subdirectory(families)
 add_subdirectory(engine)
 add_subdirectory(server)
 add_subdirectory(clients)

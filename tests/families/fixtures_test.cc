@@ -1,0 +1,157 @@
+// Every fixture against the results that generator/ saved with it. Each batch has a full row, one
+// padded on the right and one padded on the left.
+
+#include <algorithm>
+#include <set>
+
+#include "engine/families/family.h"
+#include "engine/loading/load_spec.h"
+#include "tests/loading/test_runs.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/test_devices.h"
+
+namespace fp8serve {
+namespace {
+
+constexpr double kTransformersBound = 1e-4;
+
+std::vector<std::string> FixturesWith(const std::string& result) {
+  std::set<std::string> names;
+  for (const auto& folder : std::filesystem::directory_iterator(FixturePath(""))) {
+    const std::string name = folder.path().filename();
+    if (FixtureResults(name).Has(result)) names.insert(name);
+  }
+  return {names.begin(), names.end()};
+}
+
+// The parameters are a device and a fixture.
+class FixtureTest : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+ protected:
+  static const std::string& fixture() { return std::get<1>(GetParam()); }
+
+  void Load(const ModelOptions& options) {
+    const auto spec = LoadModelSpec(FixturePath(fixture()), options);
+    EXPECT_THAT(ValueOf(spec).warnings, testing::IsEmpty());
+    model_ = ValueOf(LoadOn(TestDevice(std::get<0>(GetParam())), spec));
+  }
+
+  // With the fixture's adapter, if it has one.
+  reference::Values Run(const TensorMap& inputs, const std::string& output = "last_hidden_state",
+                        DType dtype = DType::kFp32) const {
+    Request request = {.outputs = {output}};
+    if (inputs.contains("input_ids")) request.dtype = DTypeName(dtype);
+    if (!model_->description().adapters.empty()) request.adapter = "tuned";
+    return ValueOf(RunModel(*model_, inputs, request));
+  }
+
+  void ExpectFp8Bounds(const std::string& simulation) const {
+    const double own_error = results_.Error(ValuesOf(results_[simulation]), "last_hidden_state");
+    const reference::Values actual = Run(results_.TokenInputs());
+    EXPECT_LE(results_.Error(actual, "last_hidden_state"),
+              1.15 * own_error + reference::BlockTolerance(DType::kFp32));
+    // The first bound alone would pass a model that casts too little.
+    EXPECT_LE(results_.Error(actual, simulation), 0.4 * own_error);
+  }
+
+  const FixtureResults results_{fixture()};
+  std::unique_ptr<Model> model_;
+};
+
+class WholeModel : public FixtureTest {};
+
+TEST_P(WholeModel, MatchesItsLibraryInFp32) {
+  ModelOptions options = Unquantised();
+  options.scaling.recipe = Recipe::kNone;
+  Load(options);
+  for (const char* output : {"last_hidden_state", "logits", "embedding"}) {
+    const auto& offered = model_->description().outputs;
+    ASSERT_EQ(std::any_of(offered.begin(), offered.end(),
+                          [&](const TensorSignature& each) { return each.name == output; }),
+              results_.Has(output))
+        << output;
+    if (!results_.Has(output)) continue;
+    EXPECT_LE(results_.Error(Run(results_.TokenInputs(), output), output), kTransformersBound)
+        << output;
+  }
+}
+
+class ModelParts : public FixtureTest {};
+
+TEST_P(ModelParts, MatchTransformers) {
+  Load(Unquantised());
+  const HostTensor& states = results_["hidden_states"];
+  for (const auto& [code, dtype] :
+       {std::pair{"F32", DType::kFp32}, {"F16", DType::kFp16}, {"BF16", DType::kBf16}}) {
+    const TensorMap inputs = {{"hidden_states", FloatTensor(code, states.shape, ValuesOf(states))},
+                              {"attention_mask", results_["attention_mask"]}};
+    EXPECT_LE(results_.Error(RunModel(*model_, inputs, {.layers = "1"}), "layer_output"),
+              reference::BlockTolerance(dtype))
+        << code;
+    EXPECT_LE(
+        results_.Error(RunModel(*model_, inputs, {.layers = "1:2", .block = "mlp"}), "mlp_output"),
+        reference::BlockTolerance(dtype))
+        << code;
+  }
+
+  TensorMap inputs = results_.TokenInputs();
+  inputs.erase("input_ids");
+  inputs["inputs_embeds"] = states;
+  EXPECT_LE(results_.Error(Run(inputs), "from_embeds"), kTransformersBound);
+
+  if (!results_.Has("position_ids")) return;
+  inputs = results_.TokenInputs();
+  inputs["position_ids"] = results_["position_ids"];
+  EXPECT_LE(results_.Error(Run(inputs), "from_positions"), kTransformersBound);
+}
+
+class QuantisedAtLoad : public FixtureTest {};
+
+TEST_P(QuantisedAtLoad, DelayedMeetsTheFp8Bounds) {
+  Load({.scaling = {.recipe = Recipe::kDelayed}});
+  ExpectFp8Bounds("simulated_delayed");
+}
+
+TEST_P(QuantisedAtLoad, PerTokenMeetsTheFp8Bounds) {
+  Load({.scaling = {.recipe = Recipe::kPerToken}});
+  ExpectFp8Bounds("simulated_per_token");
+  const double own_error =
+      results_.Error(ValuesOf(results_["simulated_per_token"]), "last_hidden_state");
+  for (const DType dtype : {DType::kFp16, DType::kBf16}) {
+    EXPECT_LE(results_.Error(Run(results_.TokenInputs(), "last_hidden_state", dtype),
+                             "last_hidden_state"),
+              1.15 * own_error + reference::BlockTolerance(dtype))
+        << DTypeName(dtype);
+  }
+}
+
+class Fp8Checkpoint : public FixtureTest {};
+
+TEST_P(Fp8Checkpoint, RunsTheSchemeThatItDeclares) {
+  Load({});
+  ExpectFp8Bounds("simulated_declared");
+}
+
+#define FP8SERVE_ON_FIXTURES_WITH(suite, result)                 \
+  INSTANTIATE_TEST_SUITE_P(                                      \
+      Fixtures, suite,                                           \
+      testing::Combine(testing::ValuesIn(TestDeviceNames()),     \
+                       testing::ValuesIn(FixturesWith(result))), \
+      [](const auto& each) { return std::get<1>(each.param) + "_" + std::get<0>(each.param); })
+
+FP8SERVE_ON_FIXTURES_WITH(WholeModel, "last_hidden_state");
+FP8SERVE_ON_FIXTURES_WITH(ModelParts, "layer_output");
+FP8SERVE_ON_FIXTURES_WITH(QuantisedAtLoad, "simulated_delayed");
+FP8SERVE_ON_FIXTURES_WITH(Fp8Checkpoint, "simulated_declared");
+
+TEST(FamilyTable, HasAFixtureForEachModelType) {
+  std::set<std::string> covered;
+  for (const std::string& fixture : FixturesWith("last_hidden_state")) {
+    covered.insert(ValueOf(LoadModelSpec(FixturePath(fixture), {})).model_type);
+  }
+  for (const Family& family : Families()) {
+    EXPECT_TRUE(covered.contains(family.model_type)) << family.model_type;
+  }
+}
+
+}  // namespace
+}  // namespace fp8serve

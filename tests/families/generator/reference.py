@@ -1,0 +1,175 @@
+"""What a fixture should give: transformers in float64, and FP8 simulated with hooks."""
+
+import contextlib
+import inspect
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+E4M3_MAX = 448.0
+VOCABULARY = 32
+PAD_ID = 1
+# A full row, one padded on the right, and one padded on the left.
+MASK = torch.tensor([[1] * 10, [1] * 7 + [0] * 3, [0] * 4 + [1] * 6])
+
+
+def text_encoder(model):
+    if model.config.model_type == "t5":
+        return model.encoder
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def layers_of(model):
+    modules = text_encoder(model).modules()
+    return next(module for module in modules if isinstance(module, torch.nn.ModuleList))
+
+
+def layer_matrices(model):
+    """The layers' linear modules by name, without those of an adapter."""
+    return {
+        name: module
+        for name, module in layers_of(model).named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D) and "lora_" not in name
+    }
+
+
+def in_float64(model):
+    def clamp_mask(_layer, args, kwargs):
+        # Float64's lowest value is -Inf in transformers' FP32 softmax, and makes padding NaN.
+        if kwargs.get("attention_mask") is not None:
+            kwargs["attention_mask"] = kwargs["attention_mask"].clamp(min=-1e30)
+        return args, kwargs
+
+    for layer in layers_of(model):
+        layer.register_forward_pre_hook(clamp_mask, with_kwargs=True)
+    return model.double()
+
+
+def make_inputs(model):
+    random = torch.Generator().manual_seed(0)
+    ids = torch.randint(PAD_ID + 1, VOCABULARY, MASK.shape, generator=random)
+    inputs = {"input_ids": ids.masked_fill(MASK == 0, PAD_ID), "attention_mask": MASK}
+    if getattr(model.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = torch.randint(0, 2, MASK.shape, generator=random)
+    return inputs
+
+
+def without_padding(states):
+    return states.masked_fill(MASK[..., None] == 0, 0)
+
+
+def last_hidden_state(model, inputs):
+    return without_padding(text_encoder(model)(**inputs).last_hidden_state)
+
+
+def between(model, inputs, first, states, last):
+    """What leaves the module `last` when `states` enters the module `first`."""
+    results = []
+    with (
+        first.register_forward_pre_hook(lambda _, args: (states, *args[1:])),
+        last.register_forward_hook(lambda _, args, result: results.append(result)),
+    ):
+        last_hidden_state(model, inputs)
+    return without_padding(results[0][0] if isinstance(results[0], tuple) else results[0])
+
+
+def through_fp8(values, scale):
+    """Cast to E4M3 and back, where code = value * scale in FP32."""
+    scale = scale.float()
+    codes = (values.float() * scale).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    return codes.double() / scale.double()
+
+
+def scale_for(amax):
+    # A number over a tensor would go through a rounded reciprocal.
+    return torch.tensor(E4M3_MAX) / amax.float()
+
+
+def cast_delayed(_name, x):
+    """A first step: the guard takes the scale from the step's own unmasked tokens."""
+    return through_fp8(x, scale_for(x[MASK == 1].abs().max()))
+
+
+def cast_per_token(_name, x, block=None, bound=None):
+    pieces = x.split(block or x.shape[-1], dim=-1)
+    amaxes = [piece.abs().amax(-1, keepdim=True).clamp(1e-30, bound) for piece in pieces]
+    return torch.cat(
+        [through_fp8(x, scale_for(amax)) for x, amax in zip(pieces, amaxes, strict=True)], dim=-1
+    )
+
+
+@contextlib.contextmanager
+def fp8_weights(model):
+    """One scale for each of the layers' matrices."""
+    modules = layer_matrices(model).values()
+    originals = [module.weight.data for module in modules]
+    for module in modules:
+        module.weight.data = through_fp8(module.weight, scale_for(module.weight.abs().max()))
+    yield
+    for module, original in zip(modules, originals, strict=True):
+        module.weight.data = original
+
+
+def simulate(model, inputs, cast):
+    """The last hidden state when `cast(name, x)` replaces each layer matrix's input."""
+    with contextlib.ExitStack() as hooks:
+        for name, module in layer_matrices(model).items():
+            hooks.enter_context(
+                module.register_forward_pre_hook(lambda _, args, name=name: cast(name, args[0]))
+            )
+        return last_hidden_state(model, inputs)
+
+
+def whole_model_results(model):
+    inputs = make_inputs(model)
+    results = {**inputs, "last_hidden_state": last_hidden_state(model, inputs)}
+    if type(model).__name__.endswith("ForSequenceClassification"):
+        results["logits"] = logits(model, inputs, results["last_hidden_state"])
+    return results
+
+
+def logits(model, inputs, states):
+    """transformers' encoders classify column 0, so each row's first token is moved there."""
+    if hasattr(model, "score"):
+        return model(**inputs).logits
+    moved = torch.stack(
+        [row.roll(-int(m.argmax()), 0) for row, m in zip(states, MASK, strict=True)]
+    )
+
+    def replace(_module, _args, result):
+        return (moved, *result[1:]) if isinstance(result, tuple) else moved
+
+    with layers_of(model)[-1].register_forward_hook(replace):
+        return model(**inputs).logits
+
+
+def fp8_results(model):
+    inputs = make_inputs(model)
+    with fp8_weights(model):
+        return {
+            "simulated_delayed": simulate(model, inputs, cast_delayed),
+            "simulated_per_token": simulate(model, inputs, cast_per_token),
+        }
+
+
+def part_results(model, mlp_norm, fc2):
+    """For the other ways in: the last layer, its MLP, embeddings, and given positions."""
+    inputs = make_inputs(model)
+    random = torch.Generator().manual_seed(1)
+    width = model.get_input_embeddings().embedding_dim
+    states = torch.randn(*MASK.shape, width, generator=random).double()
+    layer = layers_of(model)[-1]
+    embedded = {key: value for key, value in inputs.items() if key != "input_ids"}
+    results = {
+        "hidden_states": states,
+        "layer_output": between(model, inputs, layer, states, layer),
+        "mlp_output": between(
+            model, inputs, layer.get_submodule(mlp_norm), states, layer.get_submodule(fc2)
+        ),
+        "from_embeds": last_hidden_state(model, {**embedded, "inputs_embeds": states}),
+    }
+    if "position_ids" in inspect.signature(text_encoder(model).forward).parameters:
+        positions = torch.randint(PAD_ID + 1, 16, MASK.shape, generator=random)
+        results["position_ids"] = positions
+        results["from_positions"] = last_hidden_state(model, {**inputs, "position_ids": positions})
+    return results

@@ -1,0 +1,172 @@
+// The forms in which one model can arrive must all give its fixture's results.
+
+#include <cstdlib>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "engine/loading/load_spec.h"
+#include "tests/loading/test_runs.h"
+#include "tests/support/status_matchers.h"
+
+namespace fp8serve {
+namespace {
+
+using absl::StatusCode;
+
+constexpr const char* kIndex = "model.safetensors.index.json";
+
+void ExpectResultsOf(const std::string& fixture, const std::filesystem::path& folder) {
+  ModelOptions options = Unquantised();
+  options.scaling.recipe = Recipe::kNone;
+  const auto model = ValueOf(LoadOn(AnyDevice(), LoadModelSpec(folder, options)));
+  EXPECT_LE(FixtureResults(fixture).WholeModelError(*model), 1e-4) << fixture;
+}
+
+// Deals the tensors out in turn, which parts each weight from its scale.
+void Shard(const TestFolder& folder) {
+  TensorMap shards[2];
+  const auto file = [](int shard) {
+    return absl::StrCat("model-0000", shard + 1, "-of-00002.safetensors");
+  };
+  int turn = 0;
+  for (const auto& [name, tensor] : ReadTensorMap(folder.path() / "model.safetensors")) {
+    shards[turn][name] = tensor;
+    folder.Patch(kIndex, absl::StrCat(R"({"weight_map": {")", name, R"(": ")", file(turn), "\"}}"));
+    turn = 1 - turn;
+  }
+  folder.Remove("model.safetensors");
+  for (const int shard : {0, 1}) folder.WriteTensors(shards[shard], file(shard));
+}
+
+TEST(Shards, HoldAWeightAndItsScaleApartAndUnaligned) {
+  const TestFolder folder("fp8_transformers_block");
+  Shard(folder);
+  folder.Write("consolidated.safetensors", "not in the index, so never read");
+  ExpectResultsOf("fp8_transformers_block", folder.path());
+}
+
+TEST(Shards, ThatAreMissingOrElsewhereAreNamed) {
+  const TestFolder folder("llama");
+  Shard(folder);
+  for (const auto& [file, cause] : {std::pair{"../model.safetensors", "not a file inside"},
+                                    {"/model.safetensors", "not a file inside"},
+                                    {"model-00001-of-00002.safetensors", "is missing, though"}}) {
+    folder.Patch(kIndex, absl::StrCat(R"({"weight_map": {"extra": ")", file, "\"}}"));
+    EXPECT_TRUE(FailsWith(folder.Spec(), StatusCode::kInvalidArgument, {kIndex, "extra", cause}));
+  }
+  folder.Patch(kIndex, R"({"weight_map": {"extra": null}})");
+  folder.Remove("model-00002-of-00002.safetensors");
+  EXPECT_TRUE(FailsWith(folder.Spec(), StatusCode::kNotFound, {"model-00002-of-00002"}));
+  folder.Remove(kIndex);
+  EXPECT_TRUE(FailsWith(folder.Spec(), StatusCode::kNotFound, {kIndex, "model-00001-of-00002"}));
+}
+
+TEST(TensorNames, MayHaveOrLackTheTaskPrefix) {
+  for (const auto& [fixture, from, to] : {std::tuple{"bert", "bert.", ""},
+                                          {"roberta", "roberta.", ""},
+                                          {"distilbert", "distilbert.", ""},
+                                          {"mpnet", "mpnet.", ""},
+                                          {"gpt2", "transformer.", ""},
+                                          {"llama", "model.", ""},
+                                          {"gemma3", "model.", "model.language_model."},
+                                          {"qwen3", "", "model."},
+                                          {"t5", "", "transformer."}}) {
+    const TestFolder folder(fixture);
+    TensorMap renamed;
+    for (const auto& [name, tensor] : ReadTensorMap(folder.path() / "model.safetensors")) {
+      renamed[absl::StrCat(to, absl::StripPrefix(name, from))] = tensor;
+    }
+    folder.WriteTensors(renamed);
+    ExpectResultsOf(fixture, folder.path());
+  }
+}
+
+TEST(TensorNames, MayBeGammaAndBeta) {
+  const TestFolder folder("bert");
+  TensorMap renamed;
+  for (const auto& [name, tensor] : ReadTensorMap(folder.path() / "model.safetensors")) {
+    renamed[absl::StrReplaceAll(
+        name, {{"Norm.weight", "Norm.gamma"}, {"Norm.bias", "Norm.beta"}})] = tensor;
+  }
+  ASSERT_TRUE(renamed.contains("bert.embeddings.LayerNorm.gamma"));
+  folder.WriteTensors(renamed);
+  ExpectResultsOf("bert", folder.path());
+}
+
+TEST(SavedBuffers, AreListedAndNotUsed) {
+  const std::tuple<std::string, std::string, HostTensor> cases[] = {
+      {"bert", "bert.embeddings.position_ids", {"", "I64", {1, 16}, std::string(128, 1)}},
+      {"gpt2", "transformer.h.0.attn.bias", FilledTensor("F32", {1, 1, 16, 16}, 1)},
+      {"gpt2", "transformer.h.0.attn.bias", {"", "BOOL", {1, 1, 2, 2}, std::string(4, 1)}},
+      {"gpt2", "transformer.h.1.attn.masked_bias", FilledTensor("F32", {}, -1e4)},
+      {"llama", "model.layers.0.self_attn.rotary_emb.inv_freq", FilledTensor("F32", {4}, 1)}};
+  for (const auto& [fixture, name, tensor] : cases) {
+    const TestFolder folder(fixture);
+    folder.EditTensors([&, name = name, tensor = tensor](TensorMap& all) { all[name] = tensor; });
+    EXPECT_FALSE(ParameterNamed(ValueOf(folder.Spec()), name).used);
+    ExpectResultsOf(fixture, folder.path());
+  }
+}
+
+TEST(JsonFiles, LoadAsWindowsSavesThem) {
+  const auto with_bom = [](const std::string& text) { return "\xEF\xBB\xBF" + text; };
+  const auto as_utf16 = [](const std::string& text) {
+    std::string bytes = "\xFF\xFE";
+    for (const char letter : text) bytes += {letter, '\0'};
+    return bytes;
+  };
+  for (const auto& encode : {+with_bom, +as_utf16}) {
+    const TestFolder folder("sentence_dense");
+    Shard(folder);
+    folder.Write("fp8serve.json", "{\n}\n");
+    using Walk = std::filesystem::recursive_directory_iterator;
+    for (const auto& entry : std::vector(Walk(folder.path()), Walk())) {
+      if (entry.path().extension() != ".json") continue;
+      folder.Write(entry.path(),
+                   encode(absl::StrReplaceAll(folder.Read(entry.path()), {{"\n", "\r\n"}})));
+    }
+    EXPECT_EQ(ValueOf(folder.Spec()).embedding_head->output_size, 5);
+    ExpectResultsOf("sentence_dense", folder.path());
+  }
+}
+
+TEST(HubCache, IsFollowedThroughItsLinks) {
+  const TestFolder cache;
+  const std::filesystem::path repository = cache.path() / "models--org--tiny";
+  std::filesystem::create_directories(repository / "snapshots/c0ffee");
+  for (const auto& [file, blob] : {std::pair{"config.json", "0a"}, {"model.safetensors", "0b"}}) {
+    cache.Write(repository / "blobs" / blob, cache.Read(FixturePath("gpt2") / file));
+    std::filesystem::create_symlink(absl::StrCat("../../blobs/", blob),
+                                    repository / "snapshots/c0ffee" / file);
+  }
+  cache.Write(repository / "refs/main", "c0ffee\n");
+  setenv("HF_HUB_CACHE", cache.path().c_str(), 1);
+
+  ExpectResultsOf("gpt2", ValueOf(FindModelFolder("org/tiny")));
+  ExpectResultsOf("gpt2", ValueOf(FindModelFolder(repository.string())));
+  const TestFolder pointer;
+  pointer.Write("fp8serve.json", R"({"path": "org/tiny"})");
+  ExpectResultsOf("gpt2", pointer.path());
+  EXPECT_TRUE(FailsWith(FindModelFolder("org/other"), StatusCode::kNotFound,
+                        {cache.path(), "hf download org/other"}));
+  EXPECT_TRUE(FailsWith(FindModelFolder("./no/folder"), StatusCode::kNotFound, {"no such folder"}));
+  EXPECT_TRUE(FailsWith(FindModelFolder((repository / "refs/main").string()),
+                        StatusCode::kInvalidArgument, {"give the folder"}));
+  unsetenv("HF_HUB_CACHE");
+}
+
+TEST(LoadedModel, NoLongerDependsOnItsFiles) {
+  const TestFolder folder("llama");
+  const auto model = ValueOf(LoadOn(AnyDevice(), folder.Spec(Unquantised())));
+  for (const auto& descriptor : std::filesystem::directory_iterator("/proc/self/fd")) {
+    std::error_code closed;
+    EXPECT_THAT(std::filesystem::read_symlink(descriptor, closed).string(),
+                testing::Not(testing::StartsWith(folder.path())));
+  }
+  std::filesystem::resize_file(folder.path() / "model.safetensors", 0);
+  EXPECT_LE(FixtureResults("llama").WholeModelError(*model), 1e-4);
+}
+
+}  // namespace
+}  // namespace fp8serve

@@ -1,0 +1,46 @@
+#include "tests/loading/test_runs.h"
+
+#include "kernels/status_macros.h"
+#include "tests/support/status_matchers.h"
+#include "tests/support/test_devices.h"
+
+namespace fp8serve {
+
+std::shared_ptr<Device> AnyDevice() { return TestDevice(TestDeviceNames().front()); }
+
+absl::StatusOr<std::unique_ptr<Model>> LoadOn(const std::shared_ptr<Device>& device,
+                                              const absl::StatusOr<ModelSpec>& spec) {
+  RETURN_IF_ERROR(spec.status());
+  return Model::Load(*spec, {&device, 1}, {.step_tokens = 32});
+}
+
+absl::StatusOr<reference::Values> RunModel(Model& model, const TensorMap& inputs, Request request) {
+  static const std::map<std::string, std::string> datatypes = {
+      {"F32", "FP32"}, {"F16", "FP16"}, {"BF16", "BF16"}, {"I64", "INT64"}};
+  for (const auto& [name, tensor] : inputs) {
+    request.inputs.push_back({name, datatypes.at(tensor.dtype), tensor.shape, tensor.bytes});
+  }
+  ASSIGN_OR_RETURN(const Response response, Infer(model, request));
+  const OutputTensor& output = response.outputs.front();
+  return reference::Decode(output.bytes, *ParseDType(output.datatype));
+}
+
+TensorMap FixtureResults::TokenInputs() const {
+  TensorMap inputs;
+  for (const char* name : {"input_ids", "attention_mask", "token_type_ids"}) {
+    if (Has(name)) inputs[name] = tensors_.at(name);
+  }
+  return inputs;
+}
+
+double FixtureResults::Error(const absl::StatusOr<reference::Values>& actual,
+                             const std::string& name) const {
+  return reference::RelativeError(ValueOf(actual), ValuesOf(tensors_.at(name)));
+}
+
+double FixtureResults::WholeModelError(Model& model, const std::string& name) const {
+  return Error(RunModel(model, TokenInputs(), {.outputs = {"last_hidden_state"}, .dtype = "fp32"}),
+               name);
+}
+
+}  // namespace fp8serve
