@@ -1,4 +1,5 @@
 add_subdirectory(loading)
+add_subdirectory(calibration)
 
 fp8serve_library(fp8serve_engine
   SOURCES

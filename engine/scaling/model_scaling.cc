@@ -9,8 +9,6 @@
 namespace fp8serve {
 namespace {
 
-constexpr int32_t kMaxFreezeMargin = 16;
-
 absl::Status CheckSlotsFit(const std::vector<SlotState>& given, const std::vector<SlotState>& own) {
   if (given.size() != own.size()) {
     return absl::InvalidArgumentError(

@@ -8,6 +8,8 @@
 
 namespace fp8serve {
 
+inline constexpr int32_t kMaxFreezeMargin = 16;
+
 struct SlotState {
   std::string name;            // "layers.0.fc1_input"
   float scale = 1.0F;          // the next step's; it quantises

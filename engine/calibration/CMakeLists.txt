@@ -1,0 +1,13 @@
+fp8serve_library(fp8serve_calibration
+  SOURCES
+    calibration.cc
+    checkpoint_config.cc
+    checkpoint_writer.cc
+    companion_files.cc
+    html_report.cc
+    keep_search.cc
+    sample_runner.cc
+    staged_folder.cc
+    variants.cc
+  PUBLIC fp8serve_engine
+  PRIVATE nlohmann_json::nlohmann_json)

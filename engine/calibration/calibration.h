@@ -1,0 +1,77 @@
+#pragma once
+
+// From a checkpoint and samples (or the scales of live traffic) to an FP8 checkpoint with static
+// activation scales.
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "engine/model_options.h"
+#include "engine/request.h"
+#include "kernels/backend.h"
+
+namespace fp8serve {
+
+struct CalibrationSample {
+  std::string name;  // for messages
+  Request request;
+};
+
+// Told the stage, and how many of its passes are done and expected. Anything but OK stops the work.
+using CalibrationProgress = std::function<absl::Status(const char*, int64_t, int64_t)>;
+
+struct CalibrationJob {
+  std::filesystem::path model;
+  ModelOptions defaults;
+  // One of the two.
+  std::vector<CalibrationSample> samples;
+  std::optional<std::filesystem::path> state_file;
+  std::filesystem::path output;
+  std::optional<double> max_error;  // needs samples
+  // Scales leave room for 2^margin times the amax. Empty: 1, or a frozen state's scales as they
+  // are.
+  std::optional<int32_t> margin;
+  std::shared_ptr<Device> device;
+  CalibrationProgress progress;
+};
+
+// A matrix of the layers that the model's options put in FP8.
+struct CalibratedMatrix {
+  std::string name;
+  int32_t layer = 0;
+  std::string slot;
+  int64_t elements = 0;
+  float amax = 0.0F;         // of its input
+  float input_scale = 0.0F;  // it dequantises
+  // Of the model's output, with this matrix alone in FP8, computing in FP32. Empty without samples.
+  std::optional<double> error;
+  DType dtype = DType::kFp8E4M3;  // in the new checkpoint
+};
+
+// Errors are relative, in the L2 norm over all samples, against the model without FP8 in FP32.
+struct Calibration {
+  std::string model;
+  std::vector<CalibratedMatrix> matrices;  // in the model's order
+  int64_t samples = 0;
+  int64_t tokens = 0;
+  std::optional<double> max_error;
+  std::optional<double> error_in_fp8;  // with every matrix in FP8
+  std::optional<double> error;         // of the written checkpoint, loaded from its files
+  int64_t source_bytes = 0;            // of all tensors
+  int64_t bytes = 0;
+  std::vector<std::string> warnings;
+
+  std::vector<const CalibratedMatrix*> WorstFirst() const;
+  int64_t KeptCount() const;
+};
+
+// Either all of job.output appears, or nothing. OUT_OF_RANGE if max_error is out of reach.
+absl::StatusOr<Calibration> Calibrate(const CalibrationJob& job);
+
+}  // namespace fp8serve
