@@ -102,7 +102,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenGpu(int index) {
   return device;
 }
 
-constexpr CudaPlugin kPlugin = {kCudaPluginAbi, CountGpus, OpenGpu};
+constexpr CudaPlugin kPlugin = {kCudaPluginAbi, CountGpus, OpenGpu, TimeGpuStream};
 
 }  // namespace
 }  // namespace fp8serve::cuda

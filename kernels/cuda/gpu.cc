@@ -51,7 +51,8 @@ Gpu::Gpu(int index, const cudaDeviceProp& properties)
     : index_(index),
       name_(absl::StrCat("cuda:", index)),
       architecture_(properties.major * 10 + properties.minor),
-      multiprocessors_(properties.multiProcessorCount) {}
+      multiprocessors_(properties.multiProcessorCount),
+      memory_bytes_(static_cast<int64_t>(properties.totalGlobalMem)) {}
 
 absl::Status Gpu::Select() {
   RETURN_IF_ERROR(Health());

@@ -40,6 +40,7 @@ class Gpu {
   const std::string& name() const { return name_; }
   int architecture() const { return architecture_; }  // 90 for sm_90
   int multiprocessors() const { return multiprocessors_; }
+  int64_t memory_bytes() const { return memory_bytes_; }
   bool has_fp8_tensor_cores() const { return architecture_ >= 89; }
 
   // Makes this the calling thread's device. Every entry point of the back end begins with it.
@@ -64,6 +65,7 @@ class Gpu {
   const std::string name_;
   const int architecture_;
   const int multiprocessors_;
+  const int64_t memory_bytes_;
 
   mutable absl::Mutex health_mutex_;
   absl::Status health_ ABSL_GUARDED_BY(health_mutex_);

@@ -16,8 +16,9 @@
 namespace fp8serve::cuda {
 namespace {
 
-// Routes that need memory for each output take the outputs in slabs that need about this much.
-constexpr int64_t kSlabBytes = 128 << 20;
+// Routes that need scratch memory for each output take the outputs in slabs, of about this share of
+// the GPU's memory: 160 MiB of 80 GiB.
+constexpr int64_t kSlabsPerMemory = 512;
 // Within the height of a grid.
 constexpr int64_t kMaxSlabOutputs = 1 << 20;
 // A shorter split of the columns costs more in sums than it gains in parallel reads.
@@ -224,8 +225,9 @@ class LinearPlanner {
   // Slabs are of nearly equal size, and multiples of the library's largest tiles.
   int64_t SlabOutputs(int64_t bytes_per_output) const {
     const int64_t outputs = weight_.padded_outputs();
+    const int64_t slab_bytes = CeilDiv(gpu_.memory_bytes(), kSlabsPerMemory);
     const int64_t slabs =
-        Max(CeilDiv(outputs * bytes_per_output, kSlabBytes), CeilDiv(outputs, kMaxSlabOutputs));
+        Max(CeilDiv(outputs * bytes_per_output, slab_bytes), CeilDiv(outputs, kMaxSlabOutputs));
     return Min(RoundUp(CeilDiv(outputs, slabs), 256), outputs);
   }
 

@@ -83,6 +83,22 @@ class GpuStream final : public Stream {
     });
   }
 
+  absl::StatusOr<double> Time(absl::FunctionRef<absl::Status()> enqueue) {
+    constexpr char kAction[] = "time its work";
+    RETURN_IF_ERROR(gpu_.Select());
+    ASSIGN_OR_RETURN(const OwnedEvent start, gpu_.CreateEvent(cudaEventDefault));
+    ASSIGN_OR_RETURN(const OwnedEvent end, gpu_.CreateEvent(cudaEventDefault));
+    RETURN_IF_ERROR(gpu_.Check(cudaEventRecord(start.get(), stream_.get()), kAction));
+    absl::Status status = enqueue();
+    status.Update(gpu_.Check(cudaEventRecord(end.get(), stream_.get()), kAction));
+    status.Update(Synchronize());
+    RETURN_IF_ERROR(status);
+    float milliseconds = 0.0F;
+    RETURN_IF_ERROR(
+        gpu_.Check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), kAction));
+    return milliseconds * 1e-3;
+  }
+
  private:
   int32_t* device_live_rows() const { return reinterpret_cast<int32_t*>(live_rows_.get()); }
 
@@ -158,6 +174,10 @@ absl::StatusOr<std::unique_ptr<Stream>> CreateGpuStream(Gpu& gpu, GemmTuner& tun
   auto stream = std::make_unique<GpuStream>(gpu, tuner, options, std::move(handle));
   RETURN_IF_ERROR(stream->Start());
   return stream;
+}
+
+absl::StatusOr<double> TimeGpuStream(Stream& stream, absl::FunctionRef<absl::Status()> enqueue) {
+  return static_cast<GpuStream&>(stream).Time(enqueue);
 }
 
 }  // namespace fp8serve::cuda

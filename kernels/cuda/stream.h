@@ -13,4 +13,7 @@ namespace fp8serve::cuda {
 absl::StatusOr<std::unique_ptr<Stream>> CreateGpuStream(Gpu& gpu, GemmTuner& tuner,
                                                         const StreamOptions& options);
 
+// See CudaPlugin::time_on_device.
+absl::StatusOr<double> TimeGpuStream(Stream& stream, absl::FunctionRef<absl::Status()> enqueue);
+
 }  // namespace fp8serve::cuda
