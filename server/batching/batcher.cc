@@ -1,0 +1,143 @@
+#include "server/batching/batcher.h"
+
+#include <algorithm>
+#include <chrono>
+#include <new>
+#include <utility>
+
+namespace fp8serve {
+namespace {
+
+// A sweep visits the whole queue, so expiries that are closer together than this share one.
+constexpr Duration kSweepInterval = std::chrono::milliseconds(1);
+
+void FinishAll(RequestList& requests) {
+  for (auto& request : requests) {
+    request->Finish();
+    request.reset();
+  }
+  requests.clear();
+}
+
+}  // namespace
+
+Batcher::Batcher(Model& model, const Limits& limits, Clock clock)
+    : model_(model), concurrency_(model.concurrency()), clock_(std::move(clock)), queue_(limits) {
+  for (int i = 0; i < concurrency_; ++i) threads_.emplace_back([this] { Work(); });
+  threads_.emplace_back([this] { WatchExpiries(); });
+}
+
+Batcher::~Batcher() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  work_ready_.notify_all();
+  expiry_changed_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Batcher::Submit(std::unique_ptr<QueuedRequest> request, RunOn run_on) {
+  RequestList ended;
+  std::unique_lock lock(mutex_);
+  request->queued_at = clock_();
+  absl::Status room = queue_.CheckRoom(*request);
+  if (absl::IsUnavailable(room)) {
+    queue_.Sweep(request->queued_at, ended);
+    room = queue_.CheckRoom(*request);
+  }
+  if (!room.ok()) {
+    lock.unlock();
+    request->job.result = std::move(room);
+    ended.push_back(std::move(request));
+    FinishAll(ended);
+    return;
+  }
+
+  const bool has_free_worker = running_ < concurrency_;
+  const bool runs_here = run_on == RunOn::kCallerIfIdle && has_free_worker && queue_.empty();
+  if (!runs_here && request->expiry < next_expiry_) {
+    next_expiry_ = request->expiry;
+    expiry_changed_.notify_one();
+  }
+  queue_.Push(std::move(request));
+  if (runs_here) {
+    RunNextBatch(lock, run_on);
+  } else {
+    lock.unlock();
+    if (has_free_worker) work_ready_.notify_one();
+  }
+  FinishAll(ended);
+}
+
+QueueLoad Batcher::load() const {
+  const std::lock_guard lock(mutex_);
+  return queue_.load();
+}
+
+void Batcher::Work() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    work_ready_.wait(lock,
+                     [this] { return stopping_ || (!queue_.empty() && running_ < concurrency_); });
+    if (queue_.empty()) return;
+    RunNextBatch(lock, RunOn::kWorker);
+  }
+}
+
+void Batcher::WatchExpiries() {
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    const TimePoint now = clock_();
+    if (next_expiry_ == kNever) {
+      expiry_changed_.wait(lock);
+    } else if (now < next_expiry_) {
+      expiry_changed_.wait_for(lock, std::max<Duration>(next_expiry_ - now, kSweepInterval));
+    } else {
+      RequestList dropped;
+      next_expiry_ = queue_.Sweep(now, dropped);
+      lock.unlock();
+      FinishAll(dropped);
+      lock.lock();
+    }
+  }
+}
+
+void Batcher::RunNextBatch(std::unique_lock<std::mutex>& lock, RunOn run_on) {
+  RequestList dropped;
+  RequestList batch = queue_.PopBatch(clock_(), dropped);
+  ++running_;
+  lock.unlock();
+  FinishAll(dropped);
+  if (!batch.empty()) Compute(batch);
+
+  // Room is made before the answers go out, so a client that waits for one is never refused for it.
+  lock.lock();
+  --running_;
+  queue_.Release(batch);
+  const bool hands_over = run_on != RunOn::kWorker && !queue_.empty();
+  lock.unlock();
+  if (hands_over) work_ready_.notify_one();
+  FinishAll(batch);
+}
+
+void Batcher::Compute(const RequestList& batch) {
+  const TimePoint start = clock_();
+  try {
+    std::vector<Job*> jobs;
+    jobs.reserve(batch.size());
+    for (const auto& request : batch) jobs.push_back(&request->job);
+    model_.Run(jobs);
+  } catch (const std::bad_alloc&) {
+    for (const auto& request : batch) {
+      request->job.result = absl::ResourceExhaustedError("the server is out of memory");
+    }
+  }
+  const TimePoint end = clock_();
+  for (const auto& request : batch) {
+    request->queue_time = start - request->queued_at;
+    request->run_time = end - start;
+  }
+}
+
+}  // namespace fp8serve

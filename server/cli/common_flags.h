@@ -1,0 +1,19 @@
+#pragma once
+
+// Groups of flags that several commands share.
+
+#include "engine/model_options.h"
+#include "server/cli/flags.h"
+#include "server/models/devices.h"
+#include "server/transport/client.h"
+
+namespace fp8serve {
+
+// The defaults that a model's fp8serve.json overrides.
+void DeclareModelFlags(Flags& flags, ModelOptions& options);
+
+void DeclareDeviceFlags(Flags& flags, DeviceOptions& options);
+
+void DeclareClientFlags(Flags& flags, ClientOptions& options);
+
+}  // namespace fp8serve

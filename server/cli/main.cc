@@ -1,0 +1,22 @@
+#include "server/cli/command.h"
+#include "server/support/heap.h"
+
+namespace fp8serve {
+namespace {
+
+constexpr CommandEntry kCommands[] = {
+    {"serve", "Serve models over gRPC", MakeServeCommand},
+    {"demo", "Serve a small generated model, call it, and show error and speed", MakeDemoCommand},
+    {"inspect", "Show how each of a model's parameters is stored", MakeInspectCommand},
+    {"infer", "Send tensors from a file to a server, and save its answer", MakeInferCommand},
+    {"health", "Exit with 0 if a server is ready", MakeHealthCommand},
+    {"bench", "Time a model in process, or a server under load", MakeBenchCommand},
+};
+
+}  // namespace
+}  // namespace fp8serve
+
+int main(int argc, char** argv) {
+  fp8serve::ConfigureHeap();
+  return fp8serve::RunCommandLine(fp8serve::kCommands, FP8SERVE_VERSION, argc, argv);
+}

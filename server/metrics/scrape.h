@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+
+#include "server/models/model_registry.h"
+
+namespace fp8serve {
+
+// Every metric in Prometheus's text format. Gauges and scales are read now, not kept.
+std::string ScrapeMetrics(ModelRegistry& registry);
+
+}  // namespace fp8serve

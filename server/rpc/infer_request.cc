@@ -1,0 +1,204 @@
+#include "server/rpc/infer_request.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/status_macros.h"
+#include "server/rpc/infer_wire.h"
+#include "server/support/text.h"
+
+namespace fp8serve {
+namespace {
+
+using inference::InferParameter;
+using ParameterMap = google::protobuf::Map<std::string, InferParameter>;
+
+absl::Status WrongParameter(const std::string& key, const InferParameter& value,
+                            const char* expected) {
+  return absl::InvalidArgumentError(absl::StrCat(
+      "parameter ", key, " is ", InQuotes(value.ShortDebugString()), "; expected ", expected));
+}
+
+absl::StatusOr<uint64_t> CountParameter(const std::string& key, const InferParameter& value) {
+  if (value.has_uint64_param()) return value.uint64_param();
+  if (value.has_int64_param() && value.int64_param() >= 0) return value.int64_param();
+  return WrongParameter(key, value, "an integer, 0 or more");
+}
+
+absl::StatusOr<std::string> TextParameter(const std::string& key, const InferParameter& value) {
+  if (value.has_string_param()) return value.string_param();
+  return WrongParameter(key, value, "a string");
+}
+
+absl::StatusOr<std::string> LayersParameter(const std::string& key, const InferParameter& value) {
+  if (value.has_int64_param()) return absl::StrCat(value.int64_param());
+  if (value.has_uint64_param()) return absl::StrCat(value.uint64_param());
+  if (value.has_string_param()) return value.string_param();
+  return WrongParameter(key, value, "an integer or a string");
+}
+
+// An unknown key is an error, since a misspelt `layers` would otherwise give a wrong answer.
+absl::Status ReadRequestParameters(const ParameterMap& parameters, DecodedRequest& decoded) {
+  Request& request = decoded.request;
+  for (const auto& [key, value] : parameters) {
+    if (key == "layers") {
+      ASSIGN_OR_RETURN(request.layers, LayersParameter(key, value));
+    } else if (key == "block") {
+      ASSIGN_OR_RETURN(request.block, TextParameter(key, value));
+    } else if (key == "adapter") {
+      ASSIGN_OR_RETURN(request.adapter, TextParameter(key, value));
+    } else if (key == "dtype") {
+      ASSIGN_OR_RETURN(request.dtype, TextParameter(key, value));
+    } else if (key == "priority") {
+      ASSIGN_OR_RETURN(decoded.priority, CountParameter(key, value));
+    } else if (key == "timeout") {
+      ASSIGN_OR_RETURN(decoded.timeout_microseconds, CountParameter(key, value));
+    } else if (key != "triton_enable_empty_final_response") {  // every reply is a final one
+      return absl::InvalidArgumentError(
+          absl::StrCat("unknown parameter ", InQuotes(key),
+                       "; expected layers, block, adapter, dtype, priority or timeout"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+// The range that a tensor's parameters name, if any.
+absl::StatusOr<std::optional<RegionRange>> ReadTensorParameters(const ParameterMap& parameters,
+                                                                const SharedMemory& shared_memory) {
+  if (parameters.empty()) return std::nullopt;
+  RegionPlace place;
+  for (const auto& [key, value] : parameters) {
+    if (key == "shared_memory_region") {
+      ASSIGN_OR_RETURN(place.region, TextParameter(key, value));
+    } else if (key == "shared_memory_byte_size") {
+      ASSIGN_OR_RETURN(place.bytes, CountParameter(key, value));
+    } else if (key == "shared_memory_offset") {
+      ASSIGN_OR_RETURN(place.offset, CountParameter(key, value));
+    } else {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "unknown parameter ", InQuotes(key), "; a tensor takes only those of shared memory"));
+    }
+  }
+  if (!parameters.contains("shared_memory_region") ||
+      !parameters.contains("shared_memory_byte_size")) {
+    return absl::InvalidArgumentError(
+        "expected both shared_memory_region and shared_memory_byte_size");
+  }
+  ASSIGN_OR_RETURN(RegionRange range, shared_memory.Find(place));
+  return std::optional(std::move(range));
+}
+
+// INT8 and UINT8 values come as 32-bit integers.
+absl::StatusOr<std::string> NarrowToBytes(const std::string& wide, int32_t least, int32_t most) {
+  std::string bytes(wide.size() / sizeof(int32_t), '\0');
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    int32_t value = 0;
+    std::memcpy(&value, &wide[i * sizeof(value)], sizeof(value));
+    if (value < least || value > most) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "element %d does not fit its datatype; expected %d to %d", i, least, most));
+    }
+    bytes[i] = static_cast<char>(value);
+  }
+  return bytes;
+}
+
+absl::StatusOr<std::string> BytesOfTypedValues(const std::string& datatype, TypedValues values) {
+  if (values.field == 0) return std::string();
+  if (datatype == "FP16" || datatype == "BF16") {
+    return absl::InvalidArgumentError(datatype + " has no typed field; use raw_input_contents");
+  }
+  // By the number of the field.
+  constexpr std::array<const char*, 9> kDatatypes = {"",       "BOOL", "INT32", "INT64", "UINT32",
+                                                     "UINT64", "FP32", "FP64",  "BYTES"};
+  const std::string carried = kDatatypes[values.field];
+  if (datatype == carried) return std::move(values.bytes);
+  if (datatype == "INT8" && carried == "INT32") return NarrowToBytes(values.bytes, -128, 127);
+  if (datatype == "UINT8" && carried == "UINT32") return NarrowToBytes(values.bytes, 0, 255);
+  return absl::InvalidArgumentError(absl::StrCat(
+      "its datatype is ", InQuotes(datatype), ", but its contents are in the field ",
+      inference::InferTensorContents::descriptor()->FindFieldByNumber(values.field)->name()));
+}
+
+class InputReader {
+ public:
+  InputReader(SplitInferMessage& split, int64_t max_bytes, const SharedMemory& shared_memory)
+      : split_(split), max_bytes_(max_bytes), shared_memory_(shared_memory) {}
+
+  absl::Status CheckRawCount() const {
+    const auto& inputs = split_.header.inputs();
+    const int64_t expected = std::count_if(inputs.begin(), inputs.end(), [](const auto& input) {
+      return !input.parameters().contains("shared_memory_region");
+    });
+    if (split_.raw.empty() || std::ssize(split_.raw) == expected) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "raw_input_contents has %d entries; expected %d, one for each input that is not in shared "
+        "memory",
+        split_.raw.size(), expected));
+  }
+
+  // Call it for each input in turn.
+  absl::StatusOr<std::string> Read(int index) {
+    const auto& input = split_.header.inputs(index);
+    TypedValues& typed = split_.typed[index];
+    ASSIGN_OR_RETURN(const std::optional<RegionRange> range,
+                     ReadTensorParameters(input.parameters(), shared_memory_));
+    if (!range && split_.raw.empty()) return BytesOfTypedValues(input.datatype(), std::move(typed));
+    if (typed.field != 0) {
+      return absl::InvalidArgumentError(absl::StrCat("it has typed contents beside ",
+                                                     range ? "shared memory" : "raw contents",
+                                                     "; expected one or the other"));
+    }
+    if (!range) return std::move(split_.raw[next_raw_++]);
+    shared_bytes_ += range->bytes();
+    if (shared_bytes_ <= static_cast<uint64_t>(max_bytes_)) return range->Read();
+    return TooManyBytes("the inputs in shared memory have", shared_bytes_, max_bytes_);
+  }
+
+ private:
+  SplitInferMessage& split_;
+  const int64_t max_bytes_;
+  const SharedMemory& shared_memory_;
+  size_t next_raw_ = 0;
+  uint64_t shared_bytes_ = 0;
+};
+
+}  // namespace
+
+absl::Status DecodeInferRequest(InboundMessage message, int64_t max_bytes,
+                                const SharedMemory& shared_memory, DecodedRequest& decoded) {
+  SplitInferMessage split;
+  const absl::Status parsed = SplitInferRequest(message, max_bytes, split);
+  const inference::ModelInferRequest& header = split.header;
+  decoded.model_name = header.model_name();
+  decoded.model_version = header.model_version();
+  decoded.id = header.id();
+  RETURN_IF_ERROR(parsed);
+  RETURN_IF_ERROR(ReadRequestParameters(header.parameters(), decoded));
+
+  InputReader reader(split, max_bytes, shared_memory);
+  RETURN_IF_ERROR(reader.CheckRawCount());
+  decoded.input_bytes.reserve(header.inputs_size());  // a short string's bytes would move with it
+  for (int i = 0; i < header.inputs_size(); ++i) {
+    const auto& input = header.inputs(i);
+    absl::StatusOr<std::string> bytes = reader.Read(i);
+    if (!bytes.ok()) return Annotated(bytes.status(), "input " + InQuotes(input.name()));
+    decoded.request.inputs.push_back({input.name(),
+                                      input.datatype(),
+                                      {input.shape().begin(), input.shape().end()},
+                                      decoded.input_bytes.emplace_back(*std::move(bytes))});
+  }
+  for (const auto& output : header.outputs()) {
+    auto range = ReadTensorParameters(output.parameters(), shared_memory);
+    if (!range.ok()) return Annotated(range.status(), "output " + InQuotes(output.name()));
+    decoded.request.outputs.push_back(output.name());
+    decoded.output_ranges.push_back(*std::move(range));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace fp8serve

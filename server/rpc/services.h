@@ -1,0 +1,32 @@
+#pragma once
+
+// The gRPC services. Each adds its methods to the routes, and keeps references to its arguments.
+
+#include <string>
+
+#include "server/models/model_registry.h"
+#include "server/rpc/shared_memory.h"
+#include "server/transport/routes.h"
+
+namespace fp8serve {
+
+// The path of a method of the KServe protocol.
+inline std::string KServePath(const char* method) {
+  return std::string("/inference.GRPCInferenceService/") + method;
+}
+
+// ServerLive, ServerReady, ModelReady and grpc.health.v1.
+void AddHealthRoutes(ModelRegistry& registry, Routes& routes);
+
+// ServerMetadata, ModelMetadata, ModelConfig, ModelStatistics and DescribeModel.
+void AddMetadataRoutes(ModelRegistry& registry, const SharedMemory& shared_memory, Routes& routes);
+
+// ModelInfer and ModelStreamInfer.
+void AddInferRoutes(ModelRegistry& registry, const SharedMemory& shared_memory, Routes& routes);
+
+// The index, and load and unload, which are refused unless `allow_changes`.
+void AddRepositoryRoutes(ModelRegistry& registry, bool allow_changes, Routes& routes);
+
+void AddSharedMemoryRoutes(SharedMemory& shared_memory, Routes& routes);
+
+}  // namespace fp8serve

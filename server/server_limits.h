@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+
+namespace fp8serve {
+
+// Each is the flag of its name, and docs/operations.md says how they bound memory.
+struct Limits {
+  int64_t max_message_bytes = int64_t{256} << 20;
+  int64_t max_request_tokens = 262144;
+  int64_t max_batch_tokens = 2048;
+
+  // For each model, so that a busy one leaves room for the others.
+  int64_t max_queue_tokens = 524288;
+  int64_t max_queue_bytes = int64_t{1} << 30;  // inputs and outputs, waiting or running
+  int64_t max_queue_requests = 8192;
+
+  // For the server.
+  int64_t max_receiving_bytes = int64_t{1} << 30;
+  int64_t max_unsent_bytes = int64_t{1} << 30;
+};
+
+}  // namespace fp8serve

@@ -1,0 +1,31 @@
+#pragma once
+
+// One line on stderr for each event, whatever its text holds.
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+namespace fp8serve {
+
+enum class LogLevel { kDebug, kInfo, kWarning, kError };
+
+struct LogField {
+  const char* key;
+  std::string value;
+};
+
+// Call it before other threads start. Until then: text, from kInfo up.
+void ConfigureLog(LogLevel least, bool json);
+
+// "debug", "info", "warning" or "error"; anything else is kInfo.
+LogLevel ParseLogLevel(std::string_view name);
+
+bool LogShows(LogLevel level);
+
+void Log(LogLevel level, std::string_view message, std::initializer_list<LogField> fields = {});
+
+// Why the program is about to exit: for a person to read, unless the log is JSON.
+void LogFailure(std::string_view message);
+
+}  // namespace fp8serve

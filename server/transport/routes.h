@@ -1,0 +1,76 @@
+#pragma once
+
+// How a service tells the transport about its methods. A service is a .proto and a function that
+// adds routes; it needs no gRPC header.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/status_macros.h"
+#include "server/transport/tokens.h"
+#include "server/transport/wire.h"
+
+namespace fp8serve {
+
+// The limit for messages that hold no tensor.
+inline constexpr int64_t kSmallMessageBytes = 1 << 20;
+
+// One request message and its reply. Any thread may use it, one at a time.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  // CANCELLED or DEADLINE_EXCEEDED once nobody waits for the reply.
+  virtual absl::Status CheckAbandoned() const = 0;
+  // The call's metadata; empty if absent.
+  virtual std::string_view Header(std::string_view key) const = 0;
+  // Of all replies that the server has ready and clients have yet to take.
+  virtual int64_t unsent_bytes() const = 0;
+  // At most once. An error ends the call, also if it is a stream.
+  virtual void Reply(absl::StatusOr<OutboundMessage> reply) = 0;
+};
+
+struct Route {
+  enum class Kind {
+    kUnary,
+    kSlowUnary,  // may block: handled on a thread apart, one call at a time
+    kStream,     // a reply for each message, in the order of the messages
+    kWatch,      // one message, handled again and again; a reply goes out if it is new
+  };
+
+  std::string path;  // "/package.Service/Method"
+  Kind kind = Kind::kUnary;
+  Access access = Access::kInference;
+  // The message is valid only during the call.
+  std::function<void(InboundMessage, std::unique_ptr<Exchange>)> handle;
+  bool carries_tensors = false;  // the handler checks the size of a message
+  // Optional. Told of a call that was refused for its token.
+  std::function<void(const absl::Status&)> on_denied;
+};
+
+using Routes = std::vector<Route>;
+
+// A route for a plain function: absl::Status(const RequestType&, ResponseType&).
+template <class RequestType, class ResponseType, class Function>
+Route MakeRoute(std::string path, Access access, Function function,
+                Route::Kind kind = Route::Kind::kUnary) {
+  const auto answer = [function](InboundMessage message) -> absl::StatusOr<OutboundMessage> {
+    RequestType request;
+    RETURN_IF_ERROR(ParseMessage(message, request));
+    ResponseType response;
+    RETURN_IF_ERROR(function(request, response));
+    return SerializeMessage(response);
+  };
+  return {std::move(path), kind, access,
+          [answer](InboundMessage message, std::unique_ptr<Exchange> exchange) {
+            exchange->Reply(answer(message));
+          }};
+}
+
+}  // namespace fp8serve
