@@ -1,5 +1,9 @@
 #include "engine/layers/device_store.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <memory>
 #include <utility>
 
 #include "kernels/cpu/host_arrays.h"
@@ -7,6 +11,19 @@
 #include "kernels/status_macros.h"
 
 namespace fp8serve {
+namespace {
+
+// Gives the whole pages within `bytes` back to the system. Their contents are lost.
+void ReleasePages(std::span<std::byte> bytes) {
+  const size_t page = sysconf(_SC_PAGESIZE);
+  void* first = bytes.data();
+  size_t size = bytes.size();
+  if (std::align(page, page, first, size) != nullptr) {
+    madvise(first, size / page * page, MADV_DONTNEED);
+  }
+}
+
+}  // namespace
 
 float RoundToDType(float value, DType dtype) {
   return VisitComputeType(dtype, [value]<class T>(T) { return ToFloat(FromFloat<T>(value)); });
@@ -23,7 +40,7 @@ absl::StatusOr<PerDType<std::vector<float>>> ReadForEachDType(const VectorSpec& 
   return values;
 }
 
-absl::StatusOr<void*> DeviceStore::AllocateZeroed(int64_t bytes) {
+absl::StatusOr<void*> DeviceStore::Allocate(int64_t bytes) {
   constexpr int64_t kSharedBufferBytes = 256 << 10;
   bytes = RoundUp(bytes, 256);
   if (bytes > std::ssize(spare_)) {
@@ -34,7 +51,6 @@ absl::StatusOr<void*> DeviceStore::AllocateZeroed(int64_t bytes) {
   }
   void* data = spare_.data();
   spare_ = spare_.subspan(bytes);
-  RETURN_IF_ERROR(stream_.Zero(data, bytes));
   return data;
 }
 
@@ -42,7 +58,7 @@ absl::StatusOr<Matrix> DeviceStore::AddRow(std::span<const float> values, DType 
   HostMatrix row{.dtype = dtype, .rows = 1, .columns = std::ssize(values)};
   row.data.resize(values.size() * ElementBytes(dtype));
   NarrowArray(values.data(), row.columns, 1.0F, dtype, row.data.data());
-  ASSIGN_OR_RETURN(const Table table, AddTable(row));
+  ASSIGN_OR_RETURN(const Table table, AddTable(std::move(row)));
   return table.rows;
 }
 
@@ -60,16 +76,25 @@ absl::StatusOr<PerDType<const float*>> DeviceStore::AddFloats(
   return copies;
 }
 
-absl::StatusOr<Table> DeviceStore::AddTable(const HostMatrix& matrix) {
+absl::StatusOr<Table> DeviceStore::AddTable(HostMatrix matrix) {
   Table table{.rows = {nullptr, matrix.dtype, matrix.columns, PaddedColumns(matrix.columns)},
               .block_rows = matrix.block_rows,
               .block_columns = matrix.block_columns};
   const int64_t row_bytes = matrix.columns * ElementBytes(matrix.dtype);
   const int64_t pitch = table.rows.stride * ElementBytes(matrix.dtype);
-  ASSIGN_OR_RETURN(table.rows.data, AllocateZeroed(matrix.rows * pitch));
-  RETURN_IF_ERROR(stream_.Upload(table.rows.data, matrix.data.data(),
-                                 {row_bytes, matrix.rows, pitch, row_bytes}));
-  RETURN_IF_ERROR(stream_.Synchronize());
+  ASSIGN_OR_RETURN(table.rows.data, Allocate(matrix.rows * pitch));
+  // A word table can be most of a model, so it is moved in pieces and never held twice.
+  constexpr int64_t kPieceBytes = 16 << 20;
+  const int64_t piece_rows = CeilDiv(kPieceBytes, Max<int64_t>(pitch, 1));
+  for (int64_t first = 0; first < matrix.rows; first += piece_rows) {
+    const int64_t rows = Min(piece_rows, matrix.rows - first);
+    const auto piece = std::span(matrix.data).subspan(first * row_bytes, rows * row_bytes);
+    void* to = table.rows.At(first);
+    RETURN_IF_ERROR(stream_.Zero(to, rows * pitch));
+    RETURN_IF_ERROR(stream_.Upload(to, piece.data(), {row_bytes, rows, pitch, row_bytes}));
+    RETURN_IF_ERROR(stream_.Synchronize());
+    ReleasePages(piece);
+  }
   if (!matrix.scales.empty()) {
     ASSIGN_OR_RETURN(table.scales, AddFloats(matrix.scales));
   }

@@ -41,7 +41,7 @@ class DeviceStore {
   absl::StatusOr<Matrix> AddRow(std::span<const float> values, DType dtype);
   absl::StatusOr<const float*> AddFloats(std::span<const float> values);
   absl::StatusOr<PerDType<const float*>> AddFloats(const PerDType<std::vector<float>>& values);
-  absl::StatusOr<Table> AddTable(const HostMatrix& matrix);
+  absl::StatusOr<Table> AddTable(HostMatrix matrix);
   absl::StatusOr<const Weight*> AddWeight(std::span<const HostMatrix> parts);
 
   // The parts that `weight` was made from, without their data and scales.
@@ -50,7 +50,7 @@ class DeviceStore {
   }
 
  private:
-  absl::StatusOr<void*> AllocateZeroed(int64_t bytes);
+  absl::StatusOr<void*> Allocate(int64_t bytes);
 
   Device& device_;
   Stream& stream_;

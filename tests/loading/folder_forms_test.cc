@@ -156,6 +156,29 @@ TEST(HubCache, IsFollowedThroughItsLinks) {
   unsetenv("HF_HUB_CACHE");
 }
 
+// At 128 bytes a row with padding, the table is moved to the device in three pieces.
+TEST(LoadedModel, HasEveryRowOfALargeTable) {
+  constexpr int64_t kRows = 300'000;
+  constexpr int64_t kRowBytes = 24 * sizeof(float);
+  const FixtureResults results("qwen3");
+  const TestFolder folder("qwen3");
+  folder.Patch("config.json", absl::StrCat(R"({"vocab_size": )", kRows, "}"));
+  folder.EditTensors([](TensorMap& tensors) {
+    HostTensor& table = tensors["embed_tokens.weight"];
+    const std::string rows = FloatTensor("F32", table.shape, ValuesOf(table)).bytes;
+    table = {"", "F32", {kRows, 24}, ""};
+    while (std::ssize(table.bytes) < kRows * kRowBytes) table.bytes += rows;
+  });
+  const auto model = ValueOf(LoadOn(AnyDevice(), folder.Spec(Unquantised())));
+  for (const int64_t shift : {0, (1 << 17) - 32, 1 << 17, 1 << 18, 300'000 - 32}) {
+    TensorMap inputs = results.TokenInputs();
+    for (auto& id : std::span(reinterpret_cast<int64_t*>(inputs["input_ids"].bytes.data()), 30)) {
+      id += shift;
+    }
+    EXPECT_LE(results.Error(RunModel(*model, inputs), "last_hidden_state"), 1e-4) << shift;
+  }
+}
+
 TEST(LoadedModel, NoLongerDependsOnItsFiles) {
   const TestFolder folder("llama");
   const auto model = ValueOf(LoadOn(AnyDevice(), folder.Spec(Unquantised())));
