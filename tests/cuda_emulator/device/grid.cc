@@ -219,6 +219,7 @@ void BlockRunner::ThreadMain() {
 }  // namespace
 
 Outcome RunGrid(const KernelLaunch& launch, int device) {
+  ++TheMachine().counters.kernels;
   BeginKernelMemory(launch, device);
   Outcome outcome = block_runner->Run(launch);
   if (outcome.ok()) return outcome;

@@ -1,11 +1,13 @@
 #include "tests/cuda_emulator/runtime/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 
 namespace fp8serve::emulator {
 namespace {
@@ -13,11 +15,20 @@ namespace {
 // What cudaMalloc promises. Allocations start this far into a page, so they have no more.
 constexpr size_t kAllocationAlignment = 256;
 constexpr size_t kGapBytes = 256 << 10;
+constexpr size_t kPoisonFileBytes = 2 << 20;
 
 void CheckSystemCall(bool succeeded, const char* what) {
   if (succeeded) return;
   std::perror(what);
   std::abort();
+}
+
+int CreatePoisonFile() {
+  const std::string poison(kPoisonFileBytes, static_cast<char>(kPoisonByte));
+  const int file = memfd_create("poison", MFD_CLOEXEC);
+  CheckSystemCall(file >= 0 && write(file, poison.data(), poison.size()) == std::ssize(poison),
+                  "CUDA emulator: memfd_create");
+  return file;
 }
 
 template <class Ranges>
@@ -107,18 +118,27 @@ bool Memory::Free(void* pointer) {
   return true;
 }
 
+// Private copies of a file of poison, so that a page costs nothing until it is written. One more
+// page, which stays closed, follows them.
 void* Memory::AllocatePinned(size_t bytes) {
-  void* pointer = nullptr;
-  if (bytes > kRangeBytes || posix_memalign(&pointer, kAllocationAlignment, bytes) != 0) {
-    return nullptr;
+  static const int poison = CreatePoisonFile();
+  if (bytes > kRangeBytes) return nullptr;
+  void* range = mmap(nullptr, bytes + kPageBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (range == MAP_FAILED) return nullptr;
+  for (size_t at = 0; at < bytes; at += kPoisonFileBytes) {
+    const void* piece =
+        mmap(static_cast<std::byte*>(range) + at, std::min(bytes - at, kPoisonFileBytes),
+             PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, poison, 0);
+    CheckSystemCall(piece != MAP_FAILED, "CUDA emulator: mmap");
   }
-  pinned_[reinterpret_cast<uintptr_t>(pointer)] = bytes;
-  return std::memset(pointer, kPoisonByte, bytes);
+  pinned_[reinterpret_cast<uintptr_t>(range)] = bytes;
+  return range;
 }
 
 bool Memory::FreePinned(void* pointer) {
-  if (pinned_.erase(reinterpret_cast<uintptr_t>(pointer)) == 0) return false;
-  std::free(pointer);
+  const auto allocation = pinned_.extract(reinterpret_cast<uintptr_t>(pointer));
+  if (allocation.empty()) return false;
+  munmap(pointer, allocation.mapped() + kPageBytes);
   return true;
 }
 
