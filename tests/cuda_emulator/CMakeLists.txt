@@ -61,3 +61,5 @@ target_link_libraries(fp8serve_cuda_emulated PRIVATE
   fp8serve_emulator fp8serve_emulated_back_end_kernels fp8serve_backend_api absl::flat_hash_map)
 target_link_options(fp8serve_cuda_emulated PRIVATE
   LINKER:--no-undefined LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+add_subdirectory(tests)

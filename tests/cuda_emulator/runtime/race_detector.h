@@ -116,7 +116,8 @@ class RaceDetector {
     if (access != Access::kRead && with_read != Hazard::kNone) return with_read;
 
     // Of two unordered reads, keep what a later write is least likely to be ordered after.
-    if (with_read == Hazard::kRaceInGrid) return Hazard::kNone;
+    if (with_read == Hazard::kRaceInGrid || with_read == Hazard::kRaceOfStreams)
+      return Hazard::kNone;
     if (with_read == Hazard::kRaceInBlock || with_read == Hazard::kRaceInWarp) {
       actor = with_read == Hazard::kRaceInWarp ? SomeLanesOf(WarpOf(actor)) : kSeveralWarps;
       bytes &= cell.read.bytes;

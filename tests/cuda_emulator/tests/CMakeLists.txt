@@ -1,0 +1,13 @@
+# The emulator's own tests: each of its rules is shown to fire, and to let correct code pass.
+
+fp8serve_emulated_kernels(emulator_test_kernels test_kernels.cu)
+
+fp8serve_test_executable(emulator_test
+  SOURCES
+    kernel_test.cc matmul_rules_test.cc matmul_values_test.cc memory_test.cc process_test.cc
+    stream_test.cc
+  LIBRARIES fp8serve_emulator emulator_test_kernels)
+target_include_directories(emulator_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+
+add_test(NAME emulator_test COMMAND emulator_test --gtest_brief=1)
+set_tests_properties(emulator_test PROPERTIES LABELS cuda)
