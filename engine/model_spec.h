@@ -132,8 +132,7 @@ struct LayerSpec {
 
 struct EmbeddingSpec {
   MatrixSpec words;
-  float multiplier = 1.0F;  // rounded to the compute dtype before use
-  bool multiplies_inputs_embeds = false;
+  float multiplier = 1.0F;  // of words, not of inputs_embeds; rounded to the compute dtype
   std::optional<MatrixSpec> positions;
   std::optional<MatrixSpec> types;
   std::optional<NormSpec> norm;

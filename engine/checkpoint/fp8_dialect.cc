@@ -27,8 +27,9 @@ void ReadPlainFp8(const Config& config, Fp8Dialect& dialect) {
   static constexpr Named<Recipe> kSchemes[] = {{"static", Recipe::kStatic},
                                                {"dynamic", Recipe::kPerToken}};
   RequireOneOf(config, "fmt", {"e4m3", "e5m2"});
-  if (config.Has("activation_scheme"))
+  if (config.Has("activation_scheme")) {
     dialect.recipe = config.Choice("activation_scheme", kSchemes);
+  }
   dialect.block = ReadBlockSize(config, "weight_block_size");
 }
 

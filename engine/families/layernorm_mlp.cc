@@ -89,8 +89,9 @@ BlockSettings ReadBlockSettings(const Config& config) {
   BlockSettings block;
   block.hidden = config.Integer("hidden_size", kRequired, 1, kMaxModelWidth);
   block.ffn = config.Integer("ffn_hidden_size", kRequired, 1, kMaxModelWidth);
-  if (config.Has("lora_alpha"))
+  if (config.Has("lora_alpha")) {
     block.lora_alpha = config.Number("lora_alpha", kRequired, -1e12, 1e12);
+  }
 
   NormSpec& norm = block.layer.mlp_norm;
   norm.kind = config.Match("normalization", config.Text("normalization", "layernorm"), kNorms);

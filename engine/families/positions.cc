@@ -162,8 +162,9 @@ int64_t ReadRotaryWidth(const FamilyConfig& config, const Config& parameters, in
   constexpr std::string_view kKey = "partial_rotary_factor";
   const Config& holder = parameters.Has(kKey) ? parameters : config.file();
   const double share = holder.Number(kKey, 1.0, 0.0, 1.0);
-  if (share != 1.0 && !config.Reads(kKey))
+  if (share != 1.0 && !config.Reads(kKey)) {
     holder.Fail(kKey, "is not supported for this model type");
+  }
   const auto width = static_cast<int64_t>(static_cast<double>(head_size) * share);
   if (width == 0 || width % 2 != 0) {
     holder.Fail(share != 1.0 ? kKey : "head_dim",

@@ -42,8 +42,9 @@ class TransformerBinder {
     if (family_.scales_embeddings) {
       embedding.multiplier = static_cast<float>(std::sqrt(model_.hidden_size));
     }
-    if (!names.positions.empty())
+    if (!names.positions.empty()) {
       embedding.positions = Table(names.positions, model_.max_positions);
+    }
     if (!names.types.empty()) embedding.types = Table(names.types, model_.token_types);
     embedding.norm = Norm(prefix_, names.embedding_norm, model_.hidden_size);
     embedding.position_padding_id = model_.position_padding_id;

@@ -19,7 +19,6 @@ absl::StatusOr<Embedding> Embedding::Load(const EmbeddingSpec& spec, DeviceStore
   if (spec.types) RETURN_IF_ERROR(load_table(*spec.types, embedding.types_));
   ASSIGN_OR_RETURN(embedding.norm_, Norm::Load(spec.norm, store));
   embedding.multiplier_ = spec.multiplier;
-  embedding.multiplies_inputs_embeds_ = spec.multiplies_inputs_embeds;
   return embedding;
 }
 
@@ -28,15 +27,14 @@ Value Embedding::Apply(StepBuilder& step, const Matrix& inputs_embeds, DType str
   const DType dtype = computes_in_fp32_ ? DType::kFp32 : step.dtype();
   const bool given = inputs_embeds.present();
   const Value sum = step.NewValue(dtype, words_.rows.columns, step.NewPlace("their sum"));
-  step.Add(EmbedOp{
-      .tokens = step.tokens(),
-      .words = given ? Table{} : words_,
-      .embeds = inputs_embeds,
-      .multiplier = given && !multiplies_inputs_embeds_ ? 1.0F : RoundToDType(multiplier_, dtype),
-      .positions = positions_,
-      .types = types_,
-      .sink = {.values = sum.matrix},
-      .faults = {sum.origin, sum.origin}});
+  step.Add(EmbedOp{.tokens = step.tokens(),
+                   .words = given ? Table{} : words_,
+                   .embeds = inputs_embeds,
+                   .multiplier = given ? 1.0F : RoundToDType(multiplier_, dtype),
+                   .positions = positions_,
+                   .types = types_,
+                   .sink = {.values = sum.matrix},
+                   .faults = {sum.origin, sum.origin}});
   return norm_ ? norm_->Apply(step, sum, stream_dtype, "their norm")
                : step.Convert(sum, stream_dtype);
 }

@@ -21,7 +21,6 @@ class Embedding {
   Table positions_;
   Table types_;
   float multiplier_ = 1.0F;
-  bool multiplies_inputs_embeds_ = false;
   bool computes_in_fp32_ = false;
   std::optional<Norm> norm_;
 };
