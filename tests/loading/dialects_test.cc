@@ -258,6 +258,17 @@ TEST_F(DialectTest, RefusesOtherSchemes) {
   }
 }
 
+TEST(StaticScales, OfFusedPartsGiveWayToTheLargest) {
+  for (const char* largest : {"q", "k", "v"}) {
+    const TestFolder folder("fp8_compressed_tensor");
+    folder.EditTensors([&](TensorMap& tensors) {
+      tensors.at(absl::StrCat("model.layers.0.self_attn.", largest, "_proj.input_scale")) =
+          FilledTensor("F32", {1}, 8);
+    });
+    EXPECT_EQ(ValueOf(folder.Spec()).layers[0].attention->qkv.input_scale, 8.0F) << largest;
+  }
+}
+
 TEST(StaticScales, LoadBesideTransposedAndSixteenBitMatrices) {
   const TestFolder folder("gpt2");
   const std::string module = "transformer.h.0.attn.c_proj.";

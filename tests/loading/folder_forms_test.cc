@@ -94,6 +94,18 @@ TEST(TensorNames, MayBeGammaAndBeta) {
   ExpectResultsOf("bert", folder.path());
 }
 
+// The two forms of GELU differ by too little for a whole model's bound to tell.
+TEST(ActivationNames, MeanTheFormOfGeluThatTransformersRuns) {
+  for (const auto& [fixture, patch, activation] :
+       {std::tuple{"llama", R"({"hidden_act": "gelu"})", Activation::kGegluErf},
+        {"gemma", R"({"hidden_act": "gelu"})", Activation::kGeglu},
+        {"t5", R"({"dense_act_fn": null, "is_gated_act": null})", Activation::kGeglu}}) {
+    const TestFolder folder(fixture);
+    folder.Patch("config.json", patch);
+    EXPECT_EQ(ValueOf(folder.Spec()).layers[0].mlp.activation, activation) << fixture;
+  }
+}
+
 TEST(SavedBuffers, AreListedAndNotUsed) {
   const std::tuple<std::string, std::string, HostTensor> cases[] = {
       {"bert", "bert.embeddings.position_ids", {"", "I64", {1, 16}, std::string(128, 1)}},
