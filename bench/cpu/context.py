@@ -9,7 +9,6 @@ from native import Native
 @dataclass(frozen=True)
 class Context:
     native: Native
-    binary: Path
     scratch: Path  # an empty folder
     rounds: int
     only: str  # a part of the labels of the cases to run

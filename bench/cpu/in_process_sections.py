@@ -6,7 +6,7 @@ from importlib.metadata import version
 import torch
 
 from context import Context
-from mlp_block import LARGE, MEDIUM, SMALL, Block, on_arrays, random_rows
+from mlp_block import LARGE, MEDIUM, SMALL, Block, on_arrays, random_rows, simulate_fp8
 from native import NativeModel
 from peers import FP32_ERROR, ORT_FP32, OURS, TORCH_BF16, TORCH_FP32, TORCH_INT8, prepack
 from report import Chart, Report, at_least, milliseconds, verdict
@@ -45,18 +45,16 @@ def compare_block(context: Context, block: Block, report: Report) -> dict[str, O
         Contender(ORT_FP32, block.onnx(), FP32_ERROR),
         Contender(TORCH_INT8, block.int8(), 0.2),
     ]
-    simulation = block.fp8_simulation()
+    simulation = on_arrays(simulate_fp8(block))
     targets = VNNI_TARGETS[block.shape] if "vnni" in native.instruction_set else OTHER_TARGETS
     outcomes = {}
     for tokens, target in zip(TOKENS, targets, strict=True):
         rows = random_rows(tokens, block.shape.hidden)
-        reference = on_arrays(block)(rows)
-        bound = 1.15 * relative_error(simulation(rows), reference) + 1e-5
+        bound = 1.15 * relative_error(simulation(rows), peers[0].run(rows)) + 1e-5
         streams = block.shape == LARGE and tokens == 1
         outcome = compare(
-            [Contender(OURS, ours, bound), *peers],
+            [*peers, Contender(OURS, ours, bound)],
             rows,
-            reference,
             context.rounds,
             {"read": native.read_memory} if streams else {},
         )
@@ -98,10 +96,10 @@ def float_weights(context: Context) -> Report:
             Contender(dtype, NativeModel(context.native, folder, dtype), 1e-5)
             for dtype in ("fp32", "bf16")
         ]
-        contenders = [*ours, *torch_fp32(block)]
+        contenders = [*torch_fp32(block), *ours]
         for tokens in TOKENS:
             rows = random_rows(tokens, shape.hidden)
-            outcome = compare(contenders, rows, on_arrays(block)(rows), context.rounds)
+            outcome = compare(contenders, rows, context.rounds)
             for dtype in (contender.name for contender in ours):
                 report.rows.append(
                     [str(shape), str(tokens), dtype]

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SECTIONS = ("machine", "blocks", "float-weights")
+SECTIONS = ("machine", "blocks", "float-weights", "models", "start-up", "resident", "growth")
 # ONNX Runtime has no such switch.
 AVX2_ONLY = {
     "FP8SERVE_CPU_ISA": "avx2",
@@ -41,14 +41,19 @@ def main() -> None:
     arguments = parse_arguments()
     if arguments.avx2:
         os.environ.update(AVX2_ONLY)
+    os.environ["FP8SERVE_BINARY"] = str(arguments.build / "fp8serve")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Only now, since the libraries read those variables as they load.
     import torch
 
+    import footprint
     import in_process_sections
+    import whole_models
     from context import Context
     from native import Native
     from report import write_section
-    from timing import THREADS
+    from timing import THREADS, foreign_cpu_seconds
 
     torch.set_grad_enabled(False)
     torch.set_num_threads(THREADS)
@@ -56,16 +61,23 @@ def main() -> None:
         "machine": in_process_sections.machine,
         "blocks": in_process_sections.blocks,
         "float-weights": in_process_sections.float_weights,
+        "models": whole_models.models,
+        "start-up": footprint.start_up,
+        "resident": footprint.resident,
+        "growth": footprint.growth,
     }
     native = Native(arguments.build)
-    binary = arguments.build / "fp8serve"
     for name in arguments.sections or SECTIONS:
-        start = time.monotonic()
+        start, foreign_before = time.monotonic(), foreign_cpu_seconds()
         with tempfile.TemporaryDirectory(prefix="fp8serve-bench-") as scratch:
-            context = Context(native, binary, Path(scratch), arguments.rounds, arguments.only)
+            context = Context(native, Path(scratch), arguments.rounds, arguments.only)
             report = sections[name](context)
+        seconds = time.monotonic() - start
+        busy = (foreign_cpu_seconds() - foreign_before) / seconds / THREADS
+        if busy > 0.05:
+            report.notes.append(f"Other programs took {busy:.0%} of the CPUs during this section.")
         print(f"## {name}\n\n{report.markdown()}\n", flush=True)
-        print(f"({time.monotonic() - start:.0f} s)\n", file=sys.stderr)
+        print(f"({seconds:.0f} s)\n", file=sys.stderr)
         if arguments.write_docs:
             write_section(ROOT / "docs" / "performance.md", name, report)
 

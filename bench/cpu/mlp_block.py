@@ -43,6 +43,16 @@ def through_e4m3(values: torch.Tensor) -> torch.Tensor:
     return (values * scale).to(torch.float8_e4m3fn).float().div_(scale)
 
 
+def simulate_fp8(module: torch.nn.Module) -> torch.nn.Module:
+    """A copy with one E4M3 scale for each linear layer's weight, and one for its input."""
+    simulated = copy.deepcopy(module)
+    for linear in simulated.modules():
+        if isinstance(linear, torch.nn.Linear):
+            linear.weight.copy_(through_e4m3(linear.weight))
+            linear.register_forward_pre_hook(lambda _, inputs: through_e4m3(inputs[0]))
+    return simulated
+
+
 class Block(torch.nn.Module):
     """FP32 parameters that BF16 holds exactly, so that every runtime has the same ones."""
 
@@ -69,14 +79,6 @@ class Block(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.fc2(self.activate(self.fc1(self.norm(x))))
 
-    def fp8_simulation(self) -> Callable[[Array], Array]:
-        """The block with one E4M3 scale for each weight and each GEMM's input."""
-        simulated = copy.deepcopy(self)
-        for linear in (simulated.fc1, simulated.fc2):
-            linear.weight.copy_(through_e4m3(linear.weight))
-            linear.register_forward_pre_hook(lambda _, inputs: through_e4m3(inputs[0]))
-        return on_arrays(simulated)
-
     def int8(self) -> Callable[[Array], Array]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # it is deprecated, with no successor in PyTorch itself
@@ -94,8 +96,7 @@ class Block(torch.nn.Module):
             x = graph.add("LayerNormalization", "input", *norm, epsilon=EPSILON)
             x = graph.add("com.microsoft:FastGelu", graph.linear(x, self.fc1.weight), self.fc1.bias)
         output = graph.linear(x, self.fc2.weight, self.fc2.bias)
-        run: Callable[[Array], Array] = graph.session(np.float32, ["n", self.shape.hidden], output)
-        return run
+        return graph.session(np.float32, ["tokens", self.shape.hidden], output)
 
     def save(self, folder: Path) -> Path:
         """Writes a BF16 checkpoint for fp8serve."""

@@ -1,5 +1,6 @@
 """What the peers need to run at their best."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,7 @@ class OnnxGraph:
         product = self.add("MatMul", x, weight.T)
         return product if bias is None else self.add("Add", product, bias)
 
-    def session(self, input_type: type, input_shape: list[str | int], output: str) -> Any:
+    def session(self, input_type: type, input_shape: list[str | int], output: str) -> Callable[[Array], Array]:
         """A function from the graph's one input, named "input", to `output`."""
         element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(input_type))
         graph = onnx.helper.make_graph(
