@@ -11,12 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
-from serving import Server
-
 from context import Context
 from mlp_block import LARGE, SMALL, Block, on_arrays, random_rows
 from report import Report, verdict
+from safetensors.torch import save_file
+from serving import Server
 from timing import Array, interleave, relative_error
 
 MB = 1e6

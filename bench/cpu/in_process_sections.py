@@ -4,7 +4,6 @@ import copy
 from importlib.metadata import version
 
 import torch
-
 from context import Context
 from mlp_block import LARGE, MEDIUM, SMALL, Block, on_arrays, random_rows, simulate_fp8
 from native import NativeModel

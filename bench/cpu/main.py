@@ -45,10 +45,9 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Only now, since the libraries read those variables as they load.
-    import torch
-
     import footprint
     import in_process_sections
+    import torch
     import whole_models
     from context import Context
     from native import Native

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
-
 from peers import OnnxGraph
+from safetensors.torch import save_file
 from timing import Array
 
 EPSILON = 1e-5
@@ -88,7 +87,9 @@ class Block(torch.nn.Module):
     def onnx(self) -> Callable[[Array], Array]:
         graph = OnnxGraph()
         if self.shape.gated:
-            x = graph.add("SimplifiedLayerNormalization", "input", self.norm.weight, epsilon=EPSILON)
+            x = graph.add(
+                "SimplifiedLayerNormalization", "input", self.norm.weight, epsilon=EPSILON
+            )
             gate, up = (graph.linear(x, half) for half in self.fc1.weight.chunk(2))
             x = graph.add("Mul", graph.add("com.microsoft:QuickGelu", gate, alpha=1.0), up)
         else:
@@ -117,7 +118,9 @@ class Block(torch.nn.Module):
         return folder
 
 
-def on_arrays(module: torch.nn.Module, dtype: torch.dtype = torch.float32) -> Callable[[Array], Array]:
+def on_arrays(
+    module: torch.nn.Module, dtype: torch.dtype = torch.float32
+) -> Callable[[Array], Array]:
     def run(rows: Array) -> Array:
         with torch.inference_mode():
             return module(torch.from_numpy(rows).to(dtype)).float().numpy()

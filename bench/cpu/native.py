@@ -5,7 +5,6 @@ import weakref
 from pathlib import Path
 
 import numpy as np
-
 from timing import Array
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import torch
-
 from timing import THREADS, Array
 
 OURS = "fp8serve"
@@ -49,19 +48,25 @@ class OnnxGraph:
         self._nodes: list[Any] = []
         self._constants: dict[str, Array] = {}
 
-    def add(self, operator: str, *inputs: str | torch.Tensor, outputs: int = 1, **options: Any) -> Any:
+    def add(
+        self, operator: str, *inputs: str | torch.Tensor, outputs: int = 1, **options: Any
+    ) -> Any:
         """Returns the name of the output, or a list of them. A tensor becomes a constant."""
         names = [f"value{len(self._nodes)}_{i}" for i in range(outputs)]
         domain, _, operator = operator.rpartition(":")
         sources = [x if isinstance(x, str) else self._constant(x) for x in inputs]
-        self._nodes.append(onnx.helper.make_node(operator, sources, names, domain=domain, **options))
+        self._nodes.append(
+            onnx.helper.make_node(operator, sources, names, domain=domain, **options)
+        )
         return names[0] if outputs == 1 else names
 
     def linear(self, x: str, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         product = self.add("MatMul", x, weight.T)
         return product if bias is None else self.add("Add", product, bias)
 
-    def session(self, input_type: type, input_shape: list[str | int], output: str) -> Callable[[Array], Array]:
+    def session(
+        self, input_type: type, input_shape: list[str | int], output: str
+    ) -> Callable[[Array], Array]:
         """A function from the graph's one input, named "input", to `output`."""
         element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(input_type))
         graph = onnx.helper.make_graph(

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import snapshot_download
-from serving import Server
-
 from context import Context
+from huggingface_hub import snapshot_download
 from mlp_block import simulate_fp8
 from peers import FP32_ERROR, ORT_FP32, OURS, TORCH_FP32, OnnxGraph, prepack
 from report import Chart, Report, at_least, milliseconds
+from serving import Server
 from timing import Array, Contender, Outcome, compare, relative_error
 
 MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased")

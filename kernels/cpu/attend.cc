@@ -25,15 +25,18 @@ void Run(const AttendOp& op, const Step& step) {
     row = end;
   }
 
-  // Neighbouring units share their keys and values.
-  const int64_t units = tile_count * op.heads;
+  // Each thread's run of tasks covers the rows that it is likely to have written. Within a run,
+  // neighbouring units share their keys and values.
   const int threads = step.workers.ThreadsFor(scores * op.heads * op.head_size / 12);
-  const int64_t tasks = Min(units, 4 * threads * kTasksPerThread);
-  step.workers.Run(threads, tasks, [&](int64_t task, int worker) {
-    const Range piece = PieceOf(units, tasks, task);
-    for (int64_t unit = piece.begin; unit < piece.end; ++unit) {
-      kernels.attend(op, {.queries = tiles[unit % tile_count],
-                          .head = static_cast<int32_t>(unit / tile_count),
+  const int64_t groups = Min<int64_t>(threads, tile_count);
+  const int64_t tasks_per_group = CeilDiv(4 * threads * kTasksPerThread, groups);
+  const int64_t pieces = Min(tile_count / groups * op.heads, tasks_per_group);
+  step.workers.Run(threads, groups * pieces, [&](int64_t task, int worker) {
+    const Range group = PieceOf(tile_count, groups, task / pieces);
+    const Range units = PieceOf(group.size() * op.heads, pieces, task % pieces);
+    for (int64_t unit = units.begin; unit < units.end; ++unit) {
+      kernels.attend(op, {.queries = tiles[group.begin + unit % group.size()],
+                          .head = static_cast<int32_t>(unit / group.size()),
                           .reports = step.reports,
                           .scratch = step.ScratchOf(worker)});
     }

@@ -10,7 +10,7 @@
 namespace fp8serve {
 
 struct CpuOptions {
-  int threads = 0;              // 0: one for each CPU that the process may run on
+  int threads = 0;  // 0: one for each CPU that the process may run on
   // One of CpuInstructionSets(). Empty: that of FP8SERVE_CPU_ISA if it is set, or else the best.
   std::string instruction_set;
 };

@@ -46,14 +46,14 @@ struct PackedWeight {
 inline constexpr int64_t kMaxBlockDepth = 256;
 inline constexpr int64_t kMaxPanelWidth = 64;
 
-inline constexpr int64_t kMaxIntegerParts = 8;
+inline constexpr int64_t kMaxIntegerParts = 3;
 
 // What the integer GEMM knows about a weight, to rule out overflow and to estimate its error.
 struct IntegerProfile {
   // [blocks]: no output's integers have a larger L2 norm in that block.
   float* block_norms = nullptr;
   // [parts][2][padded_inputs]: for each input, summed over a part's outputs, the squares of the
-  // weights and then of what rounding them to integers changes.
+  // weights and then of what rounding them to integers changes, less the share that is tolerated.
   float* column_energies = nullptr;
   int64_t parts = 0;
 };
@@ -69,7 +69,9 @@ struct GemmJob {
   void* values = nullptr;          // [blocks][count][at most kMaxBlockDepth], float or int16_t
   float* block_factors = nullptr;  // [blocks][count]
   float* row_scales = nullptr;     // [count]
-  bool* declined = nullptr;        // [count]: set where the kernel would not be accurate enough
+  // [count], for the integer kernel: set where it would not be accurate enough. It does not write
+  // those rows' outputs.
+  bool* declined = nullptr;
 };
 
 struct Range {

@@ -1,6 +1,7 @@
 // Chooses a GEMM kernel for each row, and divides the product among threads.
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "kernels/cpu/cpu_weight.h"
@@ -25,8 +26,6 @@ struct ChunkLayout {
       return offset;
     };
     row_indices = place(sizeof(int32_t));
-    declined_indices = place(sizeof(int32_t));
-    declined = place(sizeof(bool));
     row_scales = place(sizeof(float));
     block_factors = place(weight.blocks * sizeof(float));
     values = place(weight.blocks *
@@ -35,15 +34,13 @@ struct ChunkLayout {
 
   int64_t bytes = 0;
   int64_t row_indices;
-  int64_t declined_indices;
-  int64_t declined;
   int64_t row_scales;
   int64_t block_factors;
   int64_t values;
 };
 
 void PrepareRows(const GemmKernel& kernel, const GemmJob& job, const Step& step) {
-  const int threads = step.workers.ThreadsFor(job.count * job.weight->padded_inputs / 2);
+  const int threads = step.workers.ThreadsFor(job.count * job.weight->padded_inputs);
   const int64_t tasks = threads == 1 ? 1 : Min(job.count, threads * kTasksPerThread);
   step.workers.Run(threads, tasks, [&](int64_t task, int /*worker*/) {
     kernel.prepare(job, PieceOf(job.count, tasks, task));
@@ -59,9 +56,11 @@ void MultiplyRows(const GemmKernel& kernel, const GemmJob& job, const Step& step
                                               weight.padded_inputs / 48);
   const int64_t wanted_tasks = threads == 1 ? 1 : threads * kTasksPerThread;
 
-  // Every piece of the rows decodes the weights again, so they are split only as far as needed.
-  const int64_t row_pieces = Max(CeilDiv(job.count, kMaxTaskRows),
-                                 Min(CeilDiv(wanted_tasks, weight.panels), job.count / 96));
+  // Every piece of the rows decodes the weights again. But a thread that keeps to the rows that it
+  // prepared, and will read next, saves moving them between caches.
+  const int64_t row_pieces =
+      Max(CeilDiv(job.count, kMaxTaskRows),
+          Min(Max<int64_t>(threads, CeilDiv(wanted_tasks, weight.panels)), job.count / 128));
   const int64_t piece_rows = RoundUp(CeilDiv(job.count, row_pieces), kernel.tile_rows);
   const int64_t most_panels = kMaxTaskSums / (piece_rows * weight.panel_width);
   const int64_t panel_pieces = Max(CeilDiv(weight.panels, most_panels),
@@ -71,6 +70,32 @@ void MultiplyRows(const GemmKernel& kernel, const GemmJob& job, const Step& step
                     PieceOf(weight.panels, panel_pieces, task % panel_pieces),
                     step.ScratchOf(worker));
   });
+}
+
+// Leaves the rows that the integer kernel declines in `indices`, which is job.rows, and returns
+// their number.
+int64_t MultiplyAsIntegers(GemmJob job, int32_t* indices, const Step& step) {
+  const GemmKernel& kernel = step.instruction_set.integer_kernels->gemm;
+  std::array<bool, kChunkRows> declined;
+  job.declined = declined.data();
+  PrepareRows(kernel, job, step);
+  const int64_t count = job.count;
+  std::array<int32_t, kChunkRows> left;
+  int64_t left_count = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (declined[i]) left[left_count++] = indices[i];
+  }
+  // A few declined rows cost less to carry along than the others do to prepare again.
+  if (left_count > count / 8) {
+    job.count = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      if (!declined[i]) indices[job.count++] = indices[i];
+    }
+    PrepareRows(kernel, job, step);
+  }
+  MultiplyRows(kernel, job, step);
+  std::copy_n(left.begin(), left_count, indices);
+  return left_count;
 }
 
 }  // namespace
@@ -94,35 +119,21 @@ void Run(const LinearOp& op, const Step& step) {
   const ChunkLayout layout(weight.packed(), step.rows);
   std::byte* scratch = step.shared_scratch;
   auto* indices = reinterpret_cast<int32_t*>(scratch + layout.row_indices);
-  auto* declined_indices = reinterpret_cast<int32_t*>(scratch + layout.declined_indices);
   GemmJob job = {.op = &op,
                  .weight = &weight.packed(),
                  .profile = weight.profile(),
+                 .rows = indices,
                  .values = scratch + layout.values,
                  .block_factors = reinterpret_cast<float*>(scratch + layout.block_factors),
-                 .row_scales = reinterpret_cast<float*>(scratch + layout.row_scales),
-                 .declined = reinterpret_cast<bool*>(scratch + layout.declined)};
-  const bool try_integers = job.profile != nullptr && op.quantized_input.codes.present();
+                 .row_scales = reinterpret_cast<float*>(scratch + layout.row_scales)};
 
   const int64_t chunks = CeilDiv(step.rows, kChunkRows);
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     const Range rows = PieceOf(step.rows, chunks, chunk);
     std::iota(indices, indices + rows.size(), rows.begin);
-    job.rows = indices;
     job.count = rows.size();
-
-    if (try_integers) {
-      const GemmKernel& kernel = step.instruction_set.integer_kernels->gemm;
-      PrepareRows(kernel, job, step);
-      int64_t declined = 0;
-      job.count = 0;
-      for (int64_t i = 0; i < rows.size(); ++i) {
-        (job.declined[i] ? declined_indices[declined++] : indices[job.count++]) = indices[i];
-      }
-      if (declined > 0) PrepareRows(kernel, job, step);
-      MultiplyRows(kernel, job, step);
-      job.rows = declined_indices;
-      job.count = declined;
+    if (job.profile != nullptr && op.quantized_input.codes.present()) {
+      job.count = MultiplyAsIntegers(job, indices, step);
     }
     PrepareRows(step.kernels().float_gemm, job, step);
     MultiplyRows(step.kernels().float_gemm, job, step);

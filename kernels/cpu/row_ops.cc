@@ -6,7 +6,7 @@
 namespace fp8serve::cpu {
 namespace {
 
-constexpr int64_t kCyclesPerRowElement = 1;
+constexpr int64_t kCyclesPerRowElement = 3;
 
 template <class Op>
 using RowKernel = void (*)(const Op&, const RowPass&);

@@ -6,12 +6,22 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstddef>
+
+#include "absl/container/fixed_array.h"
 
 namespace fp8serve::cpu {
 namespace {
 
 // Several times what it costs to hand work to a thread that is awake.
 constexpr int64_t kLeastCyclesPerThread = 12'000;
+
+// Two cache lines long, so that no two share one.
+struct TaskRun {
+  std::atomic<int64_t> next;
+  int64_t end;
+  std::byte padding[112];
+};
 
 }  // namespace
 
@@ -35,15 +45,25 @@ void Workers::Run(int threads, int64_t tasks, absl::FunctionRef<void(int64_t, in
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
-  // Tasks are taken in order, so a thread that wakes late or is descheduled delays little.
-  std::atomic<int64_t> next = 0;
+  // Each worker starts on a run of its own, so that from one operation to the next the same data
+  // stays in the same cache. It then helps the others, so one that is late or slow delays little.
+  absl::FixedArray<TaskRun, 16> runs(used);
+  for (int worker = 0; worker < used; ++worker) {
+    runs[worker].next.store(tasks * worker / used, std::memory_order_relaxed);
+    runs[worker].end = tasks * (worker + 1) / used;
+  }
   const auto work = [&](int worker) {
-    for (int64_t task = next++; task < tasks; task = next++) body(task, worker);
+    for (int step = 0; step < used; ++step) {
+      TaskRun& run = runs[(worker + step) % used];
+      while (run.next.load(std::memory_order_relaxed) < run.end) {
+        if (const int64_t task = run.next++; task < run.end) body(task, worker);
+      }
+    }
   };
   arena_->execute([&] {
     // Isolation keeps a waiting caller from taking up another stream's work.
     tbb::this_task_arena::isolate(
-        [&] { tbb::parallel_for(0, used, work, tbb::simple_partitioner()); });
+        [&] { tbb::parallel_for(0, used, work, tbb::static_partitioner()); });
   });
 }
 

@@ -47,7 +47,7 @@ void Narrow(const float* from, int64_t count, float multiplier, DType dtype, voi
     const int64_t size = count;
     const float factor = multiplier;
     int64_t i = 0;
-    if constexpr (sizeof(T) > 1 && kLanes > 1) {
+    if constexpr (!std::is_same_v<T, Fp8E5M2> && kLanes > 1) {
       for (; i + kLanes <= size; i += kLanes) {
         StoreFloats(hn::Mul(LoadFloats(source + i), Splat(factor)), typed + i);
       }

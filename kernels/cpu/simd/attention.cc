@@ -17,7 +17,7 @@ struct StridedFloats {
 // result[i] = result[i] * carry + sum over k of left(i, k) * right[k], where the rows of `result`
 // and `right` are kVectors wide. With no carry the old result is not read.
 template <int kRows, int kVectors>
-HWY_NOINLINE void MultiplyLanes(const StridedFloats left, const float* right, int64_t depth,
+HWY_NOINLINE void MultiplyLanes(const StridedFloats& left, const float* right, int64_t depth,
                                 const float* carry, float* result) {
   Floats sums[kRows * kVectors];
   FP8SERVE_UNROLL
@@ -90,14 +90,18 @@ class QueryTile {
   void Run() {
     LoadQueries();
     const Range keys = VisibleKeys();
+    Prefetch(op_.output, task_.queries, task_.head * size_);
     for (int64_t begin = keys.begin; begin < keys.end; begin += kAttentionKeyBlock) {
       const Range block = {begin, Min(begin + kAttentionKeyBlock, keys.end)};
-      MultiplyAllLanes<kVectors>(HeadRows(op_.key, block), block.size(), queries_, size_, nullptr,
-                                 scores_);
+      Stage(op_.key, block, kv_column_);
+      Prefetch(op_.value, block, kv_column_);
+      MultiplyAllLanes<kVectors>({staging_, padded_size_, 1}, block.size(), queries_, size_,
+                                 nullptr, scores_);
       AdjustScores(block);
       UpdateSoftmax(block.size());
-      const StridedFloats values = HeadRows(op_.value, block);
-      MultiplyAllLanes<kVectors>({values.data, 1, values.row_step}, size_, scores_, block.size(),
+      Stage(op_.value, block, kv_column_);
+      Prefetch(op_.key, {block.end, Min(block.end + kAttentionKeyBlock, keys.end)}, kv_column_);
+      MultiplyAllLanes<kVectors>({staging_, 1, padded_size_}, size_, scores_, block.size(),
                                  begin == keys.begin ? nullptr : carries_, results_);
     }
     StoreResults();
@@ -117,10 +121,7 @@ class QueryTile {
       totals_[lane] = 0.0F;
       probes_[lane] = 0.0F;
     }
-    for (int64_t lane = 0; lane < rows.size(); ++lane) {
-      Widen(op_.query.dtype, op_.query.At(rows.begin + lane, task_.head * size_), size_, 1.0F,
-            staging_ + lane * padded_size_);
-    }
+    Stage(op_.query, rows, task_.head * size_);
     Transpose(staging_, padded_size_, kWidth, padded_size_, queries_, kWidth);
   }
 
@@ -135,15 +136,28 @@ class QueryTile {
     return keys;
   }
 
-  StridedFloats HeadRows(const Matrix& matrix, Range rows) const {
-    if (matrix.dtype == DType::kFp32) {
-      return {static_cast<const float*>(matrix.At(rows.begin, kv_column_)), matrix.stride, 1};
+  // Copies one head of some rows, even FP32 ones: a matrix's rows compete for a few cache sets.
+  void Stage(const Matrix& matrix, Range rows, int64_t column) const {
+    VisitComputeType(matrix.dtype, [&]<class T>(T) {
+      const int64_t size = size_;
+      const int64_t stride = matrix.stride;
+      const T* from = static_cast<const T*>(matrix.At(rows.begin, column));
+      float* to = staging_;
+      for (int64_t row = rows.begin; row < rows.end; ++row, from += stride, to += padded_size_) {
+        int64_t i = 0;
+        for (; i + kLanes <= size; i += kLanes) StoreFloats(LoadFloats(from + i), to + i);
+#pragma GCC unroll 1
+        for (; i < size; ++i) to[i] = LoadOne(from + i);
+      }
+    });
+  }
+
+  void Prefetch(const Matrix& matrix, Range rows, int64_t column) const {
+    const int64_t element = ElementBytes(matrix.dtype);
+    const auto* head = static_cast<const std::byte*>(matrix.At(rows.begin, column));
+    for (int64_t row = rows.begin; row < rows.end; ++row, head += matrix.stride * element) {
+      for (int64_t i = 0; i < size_ * element; i += kCacheLine) __builtin_prefetch(head + i, 0, 2);
     }
-    for (int64_t i = 0; i < rows.size(); ++i) {
-      Widen(matrix.dtype, matrix.At(rows.begin + i, kv_column_), size_, 1.0F,
-            staging_ + i * padded_size_);
-    }
-    return {staging_, padded_size_, 1};
   }
 
   // Calls body(scores, lane, key column - query column) for each vector of scores.

@@ -7,45 +7,58 @@ namespace fp8serve::cpu::FP8SERVE_SIMD {
 namespace {
 
 // Above this many rows, decoding in registers would spill them.
-constexpr int kStreamedFloatRows = kTileRows == 6 ? 4 : 1;
+constexpr int kStreamedFloatRows = kTileRows == 6 ? 4 : 2;
 
 // A decoded E4M3 weight times this is its value.
 constexpr float kE4M3Unit = kLanes == 1 ? 1.0F : 256.0F;
 
-// Two vectors of outputs for two inputs: low[0] and high[0] belong to the first input.
-struct WeightQuad {
-  Floats low[2];
-  Floats high[2];
-};
-
-// `pair` points at the two inputs' weights in a panel.
-template <class T>
-HWY_INLINE WeightQuad LoadQuad(const T* pair, int vector) {
-  if constexpr (sizeof(T) > 1) {
-    const T* from = pair + vector * kLanes;
-    return {{LoadFloats(from), LoadFloats(from + kPanelWidth)},
-            {LoadFloats(from + kLanes), LoadFloats(from + kPanelWidth + kLanes)}};
-  } else {
-    const T* from = pair + 2 * vector * kLanes;
+// Turns two inputs' FP8 weights from [kPanelWidth][2] into [2][kPanelWidth].
+template <class T, class Wide>
+HWY_INLINE void SplitPair(const T* pair, Wide* to) {
 #if HWY_TARGET == HWY_SCALAR
-    return {{LoadFloats(from), LoadFloats(from + 1)}, {LoadFloats(from + 2), LoadFloats(from + 3)}};
+  for (int64_t i = 0; i < 2 * kPanelWidth; ++i) to[i % 2 * kPanelWidth + i / 2] = ToFloat(pair[i]);
 #else
-    constexpr hn::Repartition<int16_t, FloatTag> kUnits;
-    const auto units = hn::LoadU(kUnits, reinterpret_cast<const int16_t*>(from));
-    const auto half_bits = [&](auto codes_on_top) {
-      if constexpr (std::is_same_v<T, Fp8E4M3>) {
-        return hn::And(hn::ShiftRight<1>(codes_on_top), hn::Set(kUnits, kE4M3HalfMask));
-      } else {
-        return hn::And(codes_on_top, hn::Set(kUnits, static_cast<int16_t>(0xFF00)));
-      }
-    };
-    const auto first = half_bits(hn::ShiftLeft<8>(units));
-    const auto second = half_bits(units);
-    return {
-        {FromHalfBits(hn::LowerHalf(kShorts, first)), FromHalfBits(hn::LowerHalf(kShorts, second))},
-        {FromHalfBits(hn::UpperHalf(kShorts, first)),
-         FromHalfBits(hn::UpperHalf(kShorts, second))}};
+  constexpr hn::Repartition<int16_t, FloatTag> kUnits;
+  const auto store_halves = [&](auto codes_on_top, Wide* halves) {
+    const auto bits = std::is_same_v<T, Fp8E4M3>
+                          ? hn::And(hn::ShiftRight<1>(codes_on_top), hn::Set(kUnits, kE4M3HalfMask))
+                          : hn::And(codes_on_top, hn::Set(kUnits, static_cast<int16_t>(0xFF00)));
+    hn::Store(bits, kUnits, reinterpret_cast<int16_t*>(halves));
+  };
+  FP8SERVE_UNROLL
+  for (int64_t i = 0; i < kPanelWidth; i += 2 * kLanes) {
+    const auto units = hn::LoadU(kUnits, reinterpret_cast<const int16_t*>(pair) + i);
+    store_halves(hn::ShiftLeft<8>(units), to + i);
+    store_halves(units, to + kPanelWidth + i);
+  }
 #endif
+}
+
+// Blocks are read this many inputs at a time.
+constexpr int64_t kSlabDepth = 16;
+
+// Calls visit(k, weights) for each input of a block, with its kPanelWidth weights in a type that
+// LoadFloats takes. FP8 becomes FP16 by way of memory: converting from there needs no shuffle.
+template <bool kPrefetch, class T, class Visitor>
+HWY_INLINE void ForEachInput(const T* slab, int64_t depth, const Visitor& visit) {
+  using Wide = std::conditional_t<(sizeof(T) > 1), T, std::conditional_t<kLanes == 1, float, Fp16>>;
+  HWY_ALIGN Wide widened[sizeof(T) > 1 ? 1 : kSlabDepth * kPanelWidth];
+  for (int64_t first = 0; first < depth; first += kSlabDepth, slab += kSlabDepth * kPanelWidth) {
+    const Wide* weights = widened;
+    if constexpr (sizeof(T) > 1) {
+      weights = slab;
+    } else {
+#pragma GCC unroll 4
+      for (int64_t pair = 0; pair < kSlabDepth * kPanelWidth; pair += 2 * kPanelWidth) {
+        if (kPrefetch) PrefetchStream<2 * kPanelWidth>(slab + pair);
+        SplitPair(slab + pair, widened + pair);
+      }
+    }
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < kSlabDepth; ++k, weights += kPanelWidth) {
+      if (kPrefetch && sizeof(T) > 1) PrefetchStream<kPanelWidth * sizeof(T)>(weights);
+      visit(first + k, weights);
+    }
   }
 }
 
@@ -73,22 +86,17 @@ struct FloatSums {
 template <int kRows, class T>
 HWY_NOINLINE void MultiplyPackedFloats(const Tile tile) {
   const auto* x = static_cast<const float*>(tile.values);
-  const auto* pair = static_cast<const T*>(tile.weights);
   FloatSums<kRows> sums;
-  for (int64_t k = 0; k < tile.depth; k += 2, pair += 2 * kPanelWidth) {
-    PrefetchStream<2 * kPanelWidth * sizeof(T)>(pair);
+  ForEachInput<true>(static_cast<const T*>(tile.weights), tile.depth, [&](int64_t k, auto* from) {
     FP8SERVE_UNROLL
-    for (int v = 0; v < kTileVectors; v += 2) {
-      const WeightQuad quad = LoadQuad(pair, v);
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Floats weights = LoadFloats(from + v * kLanes);
       FP8SERVE_UNROLL
-      for (int i = 0; i < 2 * kRows; ++i) {
-        const int r = i / 2;
-        const Floats value = Splat(x[r * tile.value_stride + k + i % 2]);
-        sums.at[r][v] = hn::MulAdd(value, quad.low[i % 2], sums.at[r][v]);
-        sums.at[r][v + 1] = hn::MulAdd(value, quad.high[i % 2], sums.at[r][v + 1]);
+      for (int r = 0; r < kRows; ++r) {
+        sums.at[r][v] = hn::MulAdd(Splat(x[r * tile.value_stride + k]), weights, sums.at[r][v]);
       }
     }
-  }
+  });
   sums.AddTo(tile);
 }
 
@@ -113,18 +121,13 @@ HWY_NOINLINE void MultiplyDecodedFloats(const Tile tile) {
 }
 
 template <class T>
-void DecodeToFloats(const T* pair, int64_t depth, float* to) {
-  for (int64_t k = 0; k < depth; k += 2, pair += 2 * kPanelWidth, to += 2 * kPanelWidth) {
+void DecodeToFloats(const T* block, int64_t depth, float* to) {
+  ForEachInput<false>(block, depth, [to](int64_t k, auto* from) {
     FP8SERVE_UNROLL
-    for (int v = 0; v < kTileVectors; v += 2) {
-      const WeightQuad quad = LoadQuad(pair, v);
-      FP8SERVE_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        StoreFloats(quad.low[i], to + i * kPanelWidth + v * kLanes);
-        StoreFloats(quad.high[i], to + i * kPanelWidth + (v + 1) * kLanes);
-      }
+    for (int64_t i = 0; i < kPanelWidth; i += kLanes) {
+      StoreFloats(LoadFloats(from + i), to + k * kPanelWidth + i);
     }
-  }
+  });
 }
 
 class FloatArithmetic {

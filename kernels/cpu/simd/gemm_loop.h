@@ -74,40 +74,74 @@ inline void PrepareScales(const GemmJob& job, int64_t i, float unit) {
   }
 }
 
-template <class T>
-void WriteOutputs(const GemmJob& job, Range rows, int64_t panel, const float* sums) {
-  const LinearOp& op = *job.op;
-  const int64_t first = panel * kPanelWidth;
-  const int64_t live = op.output.columns - first;
-  const int64_t width = Min(kPanelWidth, PaddedColumns(op.output.columns) - first);
-  float bias[kPanelWidth];
-  for (int64_t j = 0; j < width; j += kLanes) {
-    Floats values = Zeros();
-    if (op.bias.present()) {
-      const void* from = op.bias.At(0, first + j);
-      values = op.bias.dtype == DType::kFp32 ? LoadFloats(static_cast<const float*>(from))
-                                             : LoadFloats(static_cast<const T*>(from));
-    }
-    StoreFloats(values, bias + j);
+// Turns one panel's sums into the op's output.
+class PanelOutput {
+ public:
+  PanelOutput(const GemmJob& job, int64_t panel)
+      : job_(job),
+        first_(panel * kPanelWidth),
+        width_(Min(kPanelWidth, PaddedColumns(job.op->output.columns) - first_)),
+        last_(panel + 1 == job.weight->panels) {}
+
+  void LoadBias() {
+    const Matrix& bias = job_.op->bias;
+    VisitComputeType(bias.dtype, [&]<class T>(T) {
+      for (int64_t j = 0; j < width_; j += kLanes) {
+        const auto* from = static_cast<const T*>(bias.data);
+        StoreFloats(from == nullptr ? Zeros() : LoadFloats(from + first_ + j), bias_ + j);
+      }
+    });
   }
-  // A panel narrower than the padding may be the last, and then writes the rest of it too.
-  const int64_t padding_end =
-      panel + 1 == job.weight->panels ? PaddedColumns(op.output.columns) - first : width;
-  const auto* residuals = static_cast<const T*>(op.residual.data);
-  for (int64_t i = rows.begin; i < rows.end; ++i, sums += kPanelWidth) {
-    const int64_t row = job.rows[i];
-    const Floats scale = Splat(job.row_scales[i]);
-    T* output = static_cast<T*>(op.output.data) + row * op.output.stride + first;
-    const T* residual =
-        residuals == nullptr ? nullptr : residuals + row * op.residual.stride + first;
-    for (int64_t j = 0; j < width; j += kLanes) {
-      Floats values = hn::MulAdd(LoadFloats(sums + j), scale, LoadFloats(bias + j));
-      if (residual != nullptr) values = hn::Add(values, LoadFloats(residual + j));
-      StoreFloats(values, output + j);
+
+  // Each row is in other cache lines, too far apart for the hardware to foresee.
+  HWY_INLINE void Prefetch(Range rows) const {
+    const Matrix& output = job_.op->output;
+    const int64_t element = ElementBytes(output.dtype);
+    for (int64_t i = rows.begin; i < rows.end; ++i) {
+      const std::byte* line = static_cast<const std::byte*>(output.data) +
+                              (job_.rows[i] * output.stride + first_) * element;
+      for (int64_t j = 0; j < kPanelWidth * element; j += kCacheLine)
+        __builtin_prefetch(line + j, 1);
     }
-    if (live < padding_end) std::memset(output + live, 0, (padding_end - live) * sizeof(T));
   }
-}
+
+  void Write(Range rows, const float* sums) const {
+    VisitComputeType(job_.op->output.dtype, [&]<class T>(T) { WriteAs<T>(rows, sums); });
+  }
+
+ private:
+  template <class T>
+  void WriteAs(Range rows, const float* sums) const {
+    const LinearOp& op = *job_.op;
+    const int64_t width = width_;
+    const int64_t live = op.output.columns - first_;
+    // A panel narrower than the padding may be the last, and then writes the rest of it too.
+    const int64_t padding = last_ ? PaddedColumns(op.output.columns) - op.output.columns : 0;
+    const auto* residuals = static_cast<const T*>(op.residual.data);
+    for (int64_t i = rows.begin; i < rows.end; ++i, sums += kPanelWidth) {
+      if (job_.declined != nullptr && job_.declined[i]) continue;
+      const int64_t row = job_.rows[i];
+      const Floats scale = Splat(job_.row_scales[i]);
+      T* output = static_cast<T*>(op.output.data) + row * op.output.stride + first_;
+      const T* residual =
+          residuals == nullptr ? nullptr : residuals + row * op.residual.stride + first_;
+      FP8SERVE_UNROLL
+      for (int64_t j = 0; j < kPanelWidth; j += kLanes) {
+        if (j >= width) break;
+        Floats values = hn::MulAdd(LoadFloats(sums + j), scale, LoadFloats(bias_ + j));
+        if (residual != nullptr) values = hn::Add(values, LoadFloats(residual + j));
+        StoreFloats(values, output + j);
+      }
+      if (padding > 0) std::memset(output + live, 0, padding * sizeof(T));
+    }
+  }
+
+  const GemmJob& job_;
+  int64_t first_;
+  int64_t width_;
+  bool last_;
+  HWY_ALIGN float bias_[kPanelWidth];
+};
 
 // Arithmetic has:
 //   Value                             the type of GemmJob::values
@@ -143,6 +177,9 @@ void MultiplyPanels(const Arithmetic& arithmetic, const GemmJob& job, Range rows
                  .depth = depth,
                  .scales = weight.scales == nullptr ? ones : weight.ScalesAt(panel, block),
                  .first = block == 0};
+    const bool last = block + 1 == weight.blocks;
+    PanelOutput output(job, panel);
+    if (last) output.LoadBias();
     int64_t fetched = 0;
     for (int64_t row = rows.begin, index = 0; row < rows.end; ++index) {
       // The last two tiles share what is left, since a tile of one or two rows is slow.
@@ -155,16 +192,13 @@ void MultiplyPanels(const Arithmetic& arithmetic, const GemmJob& job, Range rows
       tile.sums = sums + (row - rows.begin) * kPanelWidth;
       tile.upcoming = fetched < depth * weight.BytesPerInput() ? next + fetched : packed;
       fetched += depth / 2 * kCacheLine;
+      if (last) output.Prefetch({row, row + count});
       if (streams) {
         arithmetic.MultiplyPacked(count, tile);
       } else {
         arithmetic.MultiplyDecoded(count, tile);
       }
-      if (block + 1 == weight.blocks) {
-        VisitComputeType(job.op->output.dtype, [&]<class T>(T) {
-          WriteOutputs<T>(job, {row, row + count}, panel, tile.sums);
-        });
-      }
+      if (last) output.Write({row, row + count}, tile.sums);
       row += count;
     }
   };

@@ -15,16 +15,18 @@ constexpr int kStreamedIntegerRows = kWideRegisterFile ? 4 : 2;
 // With 16 registers a tile covers half of a panel.
 constexpr int kIntegerTileVectors = kWideRegisterFile ? kTileVectors : kTileVectors / 2;
 
-// Assembly, because GCC 12 reorders the additions and then spills or copies the sums.
+// Adds values * weights[i] to sums[i], for i = 0 and 1. Assembly, because GCC 12 reorders the
+// additions and then spills or copies the sums.
 template <bool kVnni>
-HWY_INLINE void AddProducts(Pairs a, Pairs b, Pairs& sums) {
+HWY_INLINE void AddProducts(Pairs values, const Pairs* weights, Pairs* sums) {
   if constexpr (kVnni) {
-    asm("vpdpwssd %2, %1, %0" : "+v"(sums.raw) : "v"(a.raw), "v"(b.raw));
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums[0].raw) : "v"(values.raw), "v"(weights[0].raw));
+    asm("vpdpwssd %2, %1, %0" : "+v"(sums[1].raw) : "v"(values.raw), "v"(weights[1].raw));
   } else {
-    decltype(sums.raw) products;
-    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-        : "+v"(sums.raw), "=&v"(products)
-        : "v"(a.raw), "v"(b.raw));
+    decltype(values.raw) products;
+    asm("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\tvpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+        : "+v"(sums[0].raw), "+v"(sums[1].raw), "=&v"(products), "+&v"(values.raw)
+        : "v"(weights[0].raw), "v"(weights[1].raw));
   }
 }
 
@@ -127,9 +129,7 @@ HWY_NOINLINE void MultiplyPackedIntegers(const Tile tile) {
       decoder.Decode(codes + 2 * v * kLanes, weights[0], weights[1]);
       FP8SERVE_UNROLL
       for (int r = 0; r < kRows; ++r) {
-        const Pairs values = SplatPair(x + r * kIntegerRowPitch + k);
-        AddProducts<kVnni>(values, weights[0], sums.at[r][v]);
-        AddProducts<kVnni>(values, weights[1], sums.at[r][v + 1]);
+        AddProducts<kVnni>(SplatPair(x + r * kIntegerRowPitch + k), weights, &sums.at[r][v]);
       }
     }
   }
@@ -138,6 +138,7 @@ HWY_NOINLINE void MultiplyPackedIntegers(const Tile tile) {
 
 template <int kRows, bool kVnni>
 HWY_NOINLINE void MultiplyDecodedIntegers(const Tile tile) {
+  constexpr int kPasses = kTileVectors / kIntegerTileVectors;
   const std::byte* upcoming = tile.upcoming;
   for (int first = 0; first < kTileVectors; first += kIntegerTileVectors) {
     const auto* x = static_cast<const int16_t*>(tile.values);
@@ -145,10 +146,12 @@ HWY_NOINLINE void MultiplyDecodedIntegers(const Tile tile) {
     const int32_t* decoded = static_cast<const int32_t*>(tile.weights) + first * kLanes;
     IntegerSums<kRows, kIntegerTileVectors> sums;
     do {
-      PrefetchToL2(upcoming);
-      upcoming += kCacheLine;
       FP8SERVE_UNROLL
-      for (int step = 0; step < kTileVectors / kIntegerTileVectors; ++step) {
+      for (int step = 0; step < 2 * kPasses; ++step) {
+        if (step % kPasses == 0) {
+          PrefetchToL2(upcoming);
+          upcoming += kCacheLine;
+        }
         Pairs weights[kIntegerTileVectors];
         FP8SERVE_UNROLL
         for (int v = 0; v < kIntegerTileVectors; ++v) {
@@ -158,8 +161,8 @@ HWY_NOINLINE void MultiplyDecodedIntegers(const Tile tile) {
         for (int r = 0; r < kRows; ++r) {
           const Pairs values = SplatPair(x + r * kIntegerRowPitch);
           FP8SERVE_UNROLL
-          for (int v = 0; v < kIntegerTileVectors; ++v) {
-            AddProducts<kVnni>(values, weights[v], sums.at[r][v]);
+          for (int v = 0; v < kIntegerTileVectors; v += 2) {
+            AddProducts<kVnni>(values, &weights[v], &sums.at[r][v]);
           }
         }
         x += 2;

@@ -7,13 +7,13 @@
 namespace fp8serve::cpu::FP8SERVE_SIMD {
 namespace {
 
+// Rounding adds at most 0.5 * sqrt(kMaxBlockDepth) to a block's norm; the rest is for FP32's sums.
+constexpr float kNormSlack = 10.0F;
+
 // The most relative L2 error that a row's rounding may be expected to cause. The estimate takes
 // errors as independent. If all 256 of a block had one sign it would be 16 times too low, which
 // still meets the 5e-3 that a GEMM must.
 constexpr float kToleratedError = 3e-4F;
-
-// Rounding adds at most 0.5 * sqrt(kMaxBlockDepth) to a block's norm; the rest is for FP32's sums.
-constexpr float kNormSlack = 10.0F;
 
 // The largest power of two up to a positive, normal `value`.
 HWY_INLINE float PowerOfTwoBelow(float value) {
@@ -30,70 +30,91 @@ HWY_INLINE void StoreScaledE4M3(Floats values, uint8_t* to) {
   hn::StoreU(hn::DemoteTo(kBytes, hn::Or(sign, magnitude)), kBytes, reinterpret_cast<int8_t*>(to));
 }
 
-// One block of one row, as integers.
-class ActivationBlock {
- public:
-  // `norm_limit` bounds the integers' L2 norm. A NaN code leads to NaN energies.
-  HWY_INLINE ActivationBlock(const Fp8E4M3* codes, const float* column_factors, int64_t depth,
-                             float norm_limit)
-      : depth_(depth) {
-    Floats squares[2] = {Zeros(), Zeros()};
-    for (int64_t k = 0; k < depth; k += 16) {
+// Highway's NearestInt spends several instructions on overflow, which cannot happen here.
+HWY_INLINE hn::Vec<decltype(kInts)> RoundToIntegers(Floats values) {
+#if HWY_TARGET == HWY_AVX2
+  return {_mm256_cvtps_epi32(values.raw)};
+#else
+  return {_mm512_cvtps_epi32(values.raw)};
+#endif
+}
+
+// Sets values[k] to codes[k] / 256 * factors[k], and returns their L2 norm, or NaN for a NaN code.
+HWY_INLINE float LoadActivations(const void* codes, const float* factors, int64_t depth,
+                                 float* values) {
+  // By way of memory, since AMD's cores convert halves faster from there than from registers.
+  constexpr hn::FixedTag<int16_t, 16> kUnits;
+  constexpr hn::Rebind<int8_t, decltype(kUnits)> kCodes;
+  HWY_ALIGN Fp16 halves[kMaxBlockDepth];
+  auto largest = hn::Zero(kUnits);
+  for (int64_t k = 0; k < depth; k += 16) {
+    const auto units =
+        hn::PromoteTo(kUnits, hn::LoadU(kCodes, static_cast<const int8_t*>(codes) + k));
+    largest = hn::Max(largest, hn::And(units, hn::Set(kUnits, 0x7F)));
+    hn::Store(hn::And(hn::ShiftLeft<7>(units), hn::Set(kUnits, kE4M3HalfMask)), kUnits,
+              reinterpret_cast<int16_t*>(halves + k));
+  }
+  if (!hn::AllFalse(kUnits, hn::Eq(largest, hn::Set(kUnits, 0x7F)))) return __builtin_nanf("");
+  Floats squares[2] = {Zeros(), Zeros()};
+  for (int64_t k = 0; k < depth; k += 16) {
+    FP8SERVE_UNROLL
+    for (int64_t j = 0; j < 16; j += kLanes) {
+      const Floats x = hn::Mul(LoadFloats(halves + k + j), LoadFloats(factors + k + j));
+      squares[j / kLanes] = hn::MulAdd(x, x, squares[j / kLanes]);
+      StoreFloats(x, values + k + j);
+    }
+  }
+  return __builtin_sqrtf(SumOf(hn::Add(squares[0], squares[1])));
+}
+
+// Returns whether, in every part of the weight, the row's expected error is tolerable.
+template <int kParts>
+bool PrepareIntegerRow(const GemmJob& job, int64_t i) {
+  const PackedWeight& weight = *job.weight;
+  const int64_t pitch = weight.padded_inputs;
+  PrepareScales(job, i, 256.0F / kIntegerUnit);
+  Floats excess[kParts];  // of the squared error over the tolerated one
+  for (Floats& sum : excess) sum = Zeros();
+  for (int64_t block = 0; block < weight.blocks; ++block) {
+    const int64_t column = block * weight.block_depth;
+    const int64_t depth = weight.DepthOf(block);
+    const int64_t place = block * job.count + i;
+    HWY_ALIGN float values[kMaxBlockDepth];
+    const float norm = LoadActivations(job.op->quantized_input.codes.At(job.rows[i], column),
+                                       weight.column_factors + column, depth, values);
+    if (!IsFinite(norm)) return false;
+    // No dot product exceeds the product of the norms, nor any element its norm.
+    const float norm_limit = 0x1p31F / Max(job.profile->block_norms[block], 0x1p16F) - kNormSlack;
+    const float multiplier = norm > 0.0F ? PowerOfTwoBelow(norm_limit / norm) : 1.0F;
+
+    int16_t* to = static_cast<int16_t*>(job.values) + place * kIntegerRowPitch;
+    const float* energies = job.profile->column_energies + column;
+    Floats sums[2 * kParts];
+    for (Floats& sum : sums) sum = Zeros();
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      const Floats x = hn::Mul(LoadFloats(values + k), Splat(multiplier));
+      const auto integers = RoundToIntegers(x);
+      hn::StoreU(hn::DemoteTo(kShorts, integers), kShorts, to + k);
+      const Floats squares[2] = {Square(hn::Sub(x, hn::ConvertTo(kFloats, integers))), Square(x)};
       FP8SERVE_UNROLL
-      for (int64_t j = 0; j < 16; j += kLanes) {
-        const Floats x = hn::Mul(LoadFloats(codes + k + j), LoadFloats(column_factors + k + j));
-        squares[j / kLanes] = hn::MulAdd(x, x, squares[j / kLanes]);
-        StoreFloats(x, value_squares_ + k + j);
+      for (int j = 0; j < 2 * kParts; ++j) {
+        sums[j] = hn::MulAdd(squares[j % 2], LoadFloats(energies + j * pitch + k), sums[j]);
       }
     }
-    const float norm = __builtin_sqrtf(SumOf(hn::Add(squares[0], squares[1])));
-    multiplier_ = norm > 0.0F ? PowerOfTwoBelow((norm_limit - kNormSlack) / norm) : 1.0F;
-  }
-
-  float multiplier() const { return multiplier_; }
-
-  HWY_INLINE void Store(int16_t* to) {
-    const Floats multiplier = Splat(multiplier_);
-    for (int64_t k = 0; k < depth_; k += kLanes) {
-      const Floats x = hn::Mul(LoadFloats(value_squares_ + k), multiplier);
-      const auto integers = Pairs{RoundToIntegers(x)};
-      hn::StoreU(hn::DemoteTo(kShorts, integers), kShorts, to + k);
-      StoreFloats(Square(x), value_squares_ + k);
-      StoreFloats(Square(hn::Sub(x, hn::ConvertTo(kFloats, integers))), error_squares_ + k);
+    const Floats factor = Splat(job.block_factors[place] /= multiplier);
+    FP8SERVE_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const Floats sum = hn::Add(sums[2 * part], sums[2 * part + 1]);
+      excess[part] = hn::MulAdd(hn::Mul(sum, factor), factor, excess[part]);
     }
   }
-
-  // After Store: the expected square of the error, less the one that is tolerated, in units of the
-  // integers. `signal` and `error` are the weight's column energies.
-  HWY_INLINE float ExcessError(const float* signal, const float* error) const {
-    Floats sums[3] = {Zeros(), Zeros(), Zeros()};
-    for (int64_t k = 0; k < depth_; k += kLanes) {
-      const Floats squares = LoadFloats(value_squares_ + k);
-      sums[0] = hn::MulAdd(squares, LoadFloats(signal + k), sums[0]);
-      sums[1] = hn::MulAdd(squares, LoadFloats(error + k), sums[1]);
-      sums[2] = hn::MulAdd(LoadFloats(error_squares_ + k), LoadFloats(signal + k), sums[2]);
-    }
-    return SumOf(hn::NegMulAdd(sums[0], Splat(kToleratedError * kToleratedError),
-                               hn::Add(sums[1], sums[2])));
+  // A row whose energies are out of FP32's range fails too.
+  for (const Floats sums : excess) {
+    const float total = SumOf(sums);
+    if (!IsFinite(total) || total >= 0.0F) return false;
   }
-
- private:
-  using Pairs = hn::Vec<decltype(kInts)>;
-
-  // Highway's NearestInt spends several instructions on overflow, which cannot happen here.
-  static HWY_INLINE decltype(Pairs::raw) RoundToIntegers(Floats values) {
-#if HWY_TARGET == HWY_AVX2
-    return _mm256_cvtps_epi32(values.raw);
-#else
-    return _mm512_cvtps_epi32(values.raw);
-#endif
-  }
-
-  int64_t depth_;
-  float multiplier_;
-  HWY_ALIGN float value_squares_[kMaxBlockDepth];  // until Store, the values themselves
-  HWY_ALIGN float error_squares_[kMaxBlockDepth];
-};
+  return true;
+}
 
 }  // namespace
 
@@ -127,41 +148,20 @@ float NormalizeWeightPiece(const WeightPiece& piece) {
     const Floats lost = hn::Sub(exact, hn::Round(exact));
     squares = hn::Add(squares, Square(exact));
     StoreFloats(hn::MulAdd(Square(exact), weight, LoadFloats(signal + k)), signal + k);
-    StoreFloats(hn::MulAdd(Square(lost), weight, LoadFloats(error + k)), error + k);
+    const Floats excess =
+        hn::NegMulAdd(Square(exact), Splat(kToleratedError * kToleratedError), Square(lost));
+    StoreFloats(hn::MulAdd(excess, weight, LoadFloats(error + k)), error + k);
   }
   *piece.block_norm = Max(*piece.block_norm, __builtin_sqrtf(SumOf(squares)) + kNormSlack);
   return inverse;
 }
 
 void PrepareIntegers(const GemmJob& job, Range rows) {
-  const PackedWeight& weight = *job.weight;
-  const IntegerProfile& profile = *job.profile;
-  const Matrix& codes = job.op->quantized_input.codes;
-  for (int64_t i = rows.begin; i < rows.end; ++i) {
-    PrepareScales(job, i, 1.0F / kIntegerUnit);
-    float excess[kMaxIntegerParts] = {};
-    for (int64_t block = 0; block < weight.blocks; ++block) {
-      const int64_t column = block * weight.block_depth;
-      const int64_t place = block * job.count + i;
-      // No dot product exceeds the product of the norms, nor any element its norm.
-      const float norm_limit = 0x1p31F / Max(profile.block_norms[block], 0x1p16F);
-      ActivationBlock integers(static_cast<const Fp8E4M3*>(codes.At(job.rows[i], column)),
-                               weight.column_factors + column, weight.DepthOf(block), norm_limit);
-      integers.Store(static_cast<int16_t*>(job.values) + place * kIntegerRowPitch);
-      const float factor = job.block_factors[place] /= integers.multiplier();
-      for (int64_t part = 0; part < profile.parts; ++part) {
-        const float* signal = profile.column_energies + part * 2 * weight.padded_inputs + column;
-        excess[part] +=
-            integers.ExcessError(signal, signal + weight.padded_inputs) * factor * factor;
-      }
+  VisitCount<kMaxIntegerParts>(job.profile->parts, [&](auto parts) {
+    for (int64_t i = rows.begin; i < rows.end; ++i) {
+      job.declined[i] = !PrepareIntegerRow<parts>(job, i);
     }
-    // A NaN fails this test, as does a row whose energies are out of FP32's range.
-    bool accurate = true;
-    for (int64_t part = 0; part < profile.parts; ++part) {
-      accurate &= excess[part] < 0.0F && IsFinite(excess[part]);
-    }
-    job.declined[i] = !accurate;
-  }
+  });
 }
 
 }  // namespace fp8serve::cpu::FP8SERVE_SIMD

@@ -5,40 +5,60 @@
 namespace fp8serve::cpu::FP8SERVE_SIMD {
 namespace {
 
-void CastToE4M3(const float* __restrict values, int64_t count, float scale,
-                uint8_t* __restrict codes, CastCounts& counts) {
+// `count` is a multiple of kLanes, and `largest` the MagnitudeBits of the largest value.
+void CastToE4M3(const float* values, int64_t count, [[maybe_unused]] uint32_t largest, float scale,
+                Fp8E4M3* codes, CastCounts& counts) {
+  constexpr float kLargestFlushed = 0x1p-10F;
+#if HWY_TARGET != HWY_SCALAR
+  if (BitCast<float>(largest) * scale <= kE4M3SaturationThreshold) {
+    auto minus_underflowed = hn::Zero(kInts);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Floats x = LoadFloats(values + i);
+      const Floats scaled = hn::Mul(x, Splat(scale));
+      StoreLowBytes(E4M3Codes(scaled), codes + i);
+      const auto flushed =
+          hn::AndNot(hn::Eq(x, Zeros()), hn::Le(hn::Abs(scaled), Splat(kLargestFlushed)));
+      minus_underflowed =
+          hn::Add(minus_underflowed, hn::BitCast(kInts, hn::VecFromMask(kFloats, flushed)));
+    }
+    counts.underflowed += -hn::GetLane(hn::SumOfLanes(kInts, minus_underflowed));
+    return;
+  }
+#endif
+  Narrow(values, count, scale, DType::kFp8E4M3, codes);
   uint32_t saturated = 0;
   uint32_t underflowed = 0;
   for (int64_t i = 0; i < count; ++i) {
-    const float scaled = values[i] * scale;
-    const uint8_t code = FromFloat<Fp8E4M3>(scaled).bits;
-    saturated += MagnitudeBits(scaled) > MagnitudeBits(kE4M3SaturationThreshold) ? 1 : 0;
-    underflowed += (MagnitudeBits(scaled) <= MagnitudeBits(0x1p-10F) ? 1 : 0) &
+    const uint32_t scaled = MagnitudeBits(values[i] * scale);
+    saturated += scaled > MagnitudeBits(kE4M3SaturationThreshold) ? 1 : 0;
+    underflowed += (scaled <= MagnitudeBits(kLargestFlushed) ? 1 : 0) &
                    (MagnitudeBits(values[i]) != 0 ? 1 : 0);
-    codes[i] = code;
   }
   counts.saturated += saturated;
   counts.underflowed += underflowed;
 }
 
+// A faulty row must not spoil the others' codes through the guard's scale.
+float AmaxOf(uint32_t largest) { return largest < kInfinityBits ? BitCast<float>(largest) : 0.0F; }
+
 CastCounts CastRow(const RowSink& sink, float shared_scale, int64_t row, const float* values,
-                   int64_t columns, float amax) {
+                   int64_t columns, uint32_t largest) {
   const QuantizedMatrix& quantized = sink.quantized;
-  auto* codes = static_cast<uint8_t*>(quantized.codes.At(row));
+  auto* codes = static_cast<Fp8E4M3*>(quantized.codes.At(row));
   const int64_t padded = PaddedColumns(columns);
   CastCounts counts;
   if (quantized.token_inverse_scales == nullptr) {
-    CastToE4M3(values, padded, shared_scale, codes, counts);
+    CastToE4M3(values, padded, largest, shared_scale, codes, counts);
     return counts;
   }
   const int64_t blocks = CeilDiv(columns, quantized.block_columns);
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t begin = block * quantized.block_columns;
     const int64_t count = block + 1 < blocks ? quantized.block_columns : padded - begin;
-    if (blocks > 1) amax = BitCast<float>(LargestMagnitude(values + begin, count));
-    const float scale = ScaleForAmax(Min(amax, sink.amax_bound));
+    if (blocks > 1) largest = LargestMagnitude(values + begin, count);
+    const float scale = ScaleForAmax(Min(AmaxOf(largest), sink.amax_bound));
     quantized.token_inverse_scales[row * blocks + block] = 1.0F / scale;
-    CastToE4M3(values + begin, count, scale, codes + begin, counts);
+    CastToE4M3(values + begin, count, largest, scale, codes + begin, counts);
   }
   return counts;
 }
@@ -60,11 +80,9 @@ void SinkRow(const RowSink& sink, uint32_t fault, const RowPass& pass, int64_t r
   if (stores && !pass.recast) Narrow(values, padded, 1.0F, sink.values.dtype, sink.values.At(row));
   if (!casts) return;
 
-  // A faulty row must not spoil the others' codes through the guard's scale.
-  const float amax = largest < kInfinityBits ? BitCast<float>(largest) : 0.0F;
-  const CastCounts counts = CastRow(sink, pass.scale, row, values, columns, amax);
+  const CastCounts counts = CastRow(sink, pass.scale, row, values, columns, largest);
   CastTally& tally = *pass.tally;
-  tally.amax = Max(tally.amax, amax);
+  tally.amax = Max(tally.amax, AmaxOf(largest));
   tally.counts.saturated += counts.saturated;
   tally.counts.underflowed += counts.underflowed;
   if (!sink.rule.guard) pass.reports[row].saturated += counts.saturated;

@@ -137,6 +137,32 @@ HWY_INLINE void StoreFloats(Floats values, Bf16* to) {
              reinterpret_cast<uint16_t*>(to));
 }
 
+// The codes of the values, which must not be NaN, each in the low byte of a lane.
+HWY_INLINE auto E4M3Codes(Floats values) {
+  const auto magnitude =
+      hn::Min(hn::BitCast(kInts, hn::Abs(values)), hn::BitCast(kInts, Splat(kE4M3Max)));
+  const auto binade = hn::Max(hn::And(magnitude, hn::Set(kInts, kInfinityBits)),
+                              hn::BitCast(kInts, Splat(0x1p-6F)));
+  // The last place of 2^20 times the binade is E4M3's step there, so the sum's low bits count
+  // steps. Its exponent supplies the rest of the code, once the low bits of 2^20 cancel its bias.
+  const auto anchor = hn::Add(binade, hn::Set(kInts, (20 << 23) + (-8 * (121 + 20) & 0xFF)));
+  const auto sum =
+      hn::BitCast(kBits, hn::Add(hn::BitCast(kFloats, magnitude), hn::BitCast(kFloats, anchor)));
+  const auto sign = hn::And(hn::ShiftRight<24>(hn::BitCast(kBits, values)), hn::Set(kBits, 0x80U));
+  return hn::Add(hn::Add(sum, hn::ShiftRight<20>(sum)), sign);
+}
+
+template <class Bits>
+HWY_INLINE void StoreLowBytes(Bits bits, void* to) {
+  constexpr hn::Rebind<uint8_t, FloatTag> kByteBits;
+  hn::StoreU(hn::TruncateTo(kByteBits, bits), kByteBits, static_cast<uint8_t*>(to));
+}
+
+HWY_INLINE void StoreFloats(Floats values, Fp8E4M3* to) {
+  const auto nan = hn::RebindMask(kBits, hn::IsNaN(values));
+  StoreLowBytes(hn::IfThenElse(nan, hn::Set(kBits, 0x7FU), E4M3Codes(values)), to);
+}
+
 // Separating even from odd elements log2(kLanes) times transposes a square.
 HWY_INLINE void TransposeSquare(Floats (&rows)[kLanes]) {
   FP8SERVE_UNROLL
