@@ -18,7 +18,7 @@ EPSILON = 1e-5
 
 @dataclass(frozen=True)
 class Shape:
-    """Gated: RMSNorm, SwiGLU and no biases, as in Llama. Otherwise LayerNorm and GELU, as in GPT-2."""
+    """Gated: RMSNorm, SwiGLU and no biases, as in Llama. Otherwise as in GPT-2."""
 
     hidden: int
     inner: int
