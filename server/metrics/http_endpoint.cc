@@ -3,6 +3,8 @@
 #include <civetweb.h>
 
 #include <array>
+#include <chrono>
+#include <future>
 #include <string_view>
 #include <utility>
 
@@ -29,6 +31,7 @@ absl::StatusOr<std::unique_ptr<HttpEndpoint>> HttpEndpoint::Start(const std::str
                                                                   Pages pages) {
   std::unique_ptr<HttpEndpoint> endpoint(new HttpEndpoint);
   endpoint->pages_ = std::move(pages);
+  endpoint->host_ = host;
 
   mg_callbacks callbacks{};
   // Takes every request, so that civetweb never looks for a file.
@@ -56,7 +59,13 @@ absl::StatusOr<std::unique_ptr<HttpEndpoint>> HttpEndpoint::Start(const std::str
 }
 
 HttpEndpoint::~HttpEndpoint() {
-  if (context_ != nullptr) mg_stop(context_);
+  if (context_ == nullptr) return;
+  // civetweb sees that it should stop only when a connection comes, or after two seconds.
+  const auto stopped = std::async(std::launch::async, mg_stop, context_);
+  while (stopped.wait_for(std::chrono::milliseconds(5)) == std::future_status::timeout) {
+    std::array<char, 128> error{};
+    mg_close_connection(mg_connect_client(host_.c_str(), port_, 0, error.data(), error.size()));
+  }
 }
 
 int HttpEndpoint::Answer(mg_connection* connection) const {

@@ -31,6 +31,7 @@ class HttpEndpoint {
 
   Pages pages_;
   mg_context* context_ = nullptr;
+  std::string host_;
   int port_ = 0;
 };
 

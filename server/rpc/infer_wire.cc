@@ -140,7 +140,7 @@ class InferSplitter {
   bool ReadValues(uint32_t tag, TypedValues& values) {
     const int field = WireFormat::GetTagFieldNumber(tag);
     if (field > Contents::kBytesContentsFieldNumber) return WireFormat::SkipField(&input_, tag);
-    if (std::exchange(values.field, field) != field && !values.bytes.empty()) {
+    if (const int before = std::exchange(values.field, field); before != 0 && before != field) {
       return Refuse(absl::InvalidArgumentError("an input's contents have values of two types"));
     }
     // No model takes these, and the input's datatype will be refused.
