@@ -1,0 +1,123 @@
+import contextlib
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from serving import BINARY, Server, run_cli, wait_until
+from support import (
+    MIB,
+    Pending,
+    assert_right,
+    assert_serves,
+    measures_memory,
+    occupied,
+    open_channel,
+    outcome_of,
+    raw_request,
+    refused,
+    wait_for_queue,
+    write_exact_model,
+)
+from tritonclient.grpc import service_pb2_grpc
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--max-message-bytes", "13KiB"),
+        ("--max-request-tokens", 100),
+        ("--max-queue-tokens", 100),
+        ("--max-queue-bytes", "25KiB"),
+    ],
+)
+def test_a_request_past_a_limit_is_told_its_flag(exact, flag, value):
+    with Server(exact.folder, flag, value) as server:
+        with refused("RESOURCE_EXHAUSTED", flag):
+            assert_serves(server, exact, 105)
+        assert_serves(server, exact, 100)
+        assert (
+            server.metric("fp8serve_requests_total", code="RESOURCE_EXHAUSTED", model="exact") == 1
+        )
+
+
+def test_a_full_queue_refuses_at_once_and_for_that_model_alone(exact, slow):
+    x = slow.random_input(1)
+    flags = ["--max-queue-requests", 2, "--max-batch-tokens", 32]
+    with Server(exact.folder, slow.folder, *flags) as server:
+        with occupied(server, slow):
+            calls = [Pending(server, "slow", x) for _ in range(2)]
+            wait_for_queue(server, "slow", 2)
+            with refused("UNAVAILABLE", "--max-queue-requests"):
+                assert_serves(server, slow)
+            assert server.metric("fp8serve_queue_fill_ratio", model="slow") == 1
+            assert_serves(server, exact)
+        for call in calls:
+            assert_right(call.output(), slow, x)
+
+
+def test_replies_that_nobody_reads_are_bounded(exact):
+    request = raw_request("exact", exact.random_input(8192))
+    with Server(exact.folder, "--max-unsent-bytes", "4MiB") as server, open_channel(server) as line:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(line)
+        unread = stub.ModelStreamInfer(iter([request] * 1000))
+        wait_until(
+            lambda: server.samples("fp8serve_requests_total", code="UNAVAILABLE"), "a refusal"
+        )
+        with refused("UNAVAILABLE", "--max-unsent-bytes"):
+            wait_until(lambda: assert_serves(server, exact), "a refusal of this client")
+        unread.cancel()
+        wait_until(lambda: outcome_of(lambda: assert_serves(server, exact)) == "OK", "recovery")
+
+
+@measures_memory
+def test_a_large_request_is_copied_once_runs_in_pieces_and_gives_its_memory_back(tmp_path):
+    model = write_exact_model(tmp_path / "m", 256, 64)
+    x = np.tile(model.random_input(1024), (128, 1))
+    with Server(model.folder) as server:
+        assert_serves(server, model, 2048)
+        before = server.memory_bytes()
+        output = server.infer("m", {"hidden_states": x}).as_numpy("output")
+        assert_right(output[-100:], model, x[-100:])
+        assert server.metric("fp8serve_batches_total") == 1 + len(x) // 2048
+        # gRPC's buffers, one copy of the input, and the output.
+        assert server.memory_bytes("VmHWM") - before < 3.3 * x.nbytes
+        wait_until(lambda: server.memory_bytes() < before + 16 * MIB, "memory to return", 20)
+
+
+@measures_memory
+def test_ten_times_the_load_is_shed_within_the_memory_bound(tmp_path):
+    model = write_exact_model(tmp_path / "m", 128, 4096, 4)
+    flags = ["--max-queue-bytes", "4MiB", "--max-batch-tokens", 256, "--threads", 1]
+    with Server(model.folder, *flags) as server:
+        bench = ["bench", "m", "--server", server.address, "--tokens", "256", "--json"]
+        bench += ["--input-dtype", "fp32"]
+        (capacity,) = json.loads(run_cli(*bench, "--seconds", 0.5).stdout)["results"]
+        rate = 10 * 1000 / capacity["latency_ms"]["p50"]
+        before = server.memory_bytes()
+        overload = [BINARY, *bench, "--seconds", "3", "--rate", str(rate)]
+        with subprocess.Popen(overload, stdout=subprocess.PIPE) as load:
+            while load.poll() is None:
+                assert server.client.is_server_ready(client_timeout=10)
+                assert server.http_get("/livez")[0] == 200
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    load.wait(0.1)
+            (result,) = json.load(load.stdout)["results"]
+        assert list(result["failures"]) == ["UNAVAILABLE"]
+        assert result["failures"]["UNAVAILABLE"] > result["requests"] > 0
+        assert server.memory_bytes("VmHWM") - before < 16 * MIB
+        assert_serves(server, model)
+
+
+def test_an_idle_server_does_not_spin(exact):
+    def cpu_ticks():
+        fields = Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
+
+    with Server(exact.folder) as server:
+        assert_serves(server, exact, 5000, timeout=10**9)
+        before = cpu_ticks()
+        time.sleep(1)
+        assert cpu_ticks() - before <= 5
