@@ -72,7 +72,8 @@ absl::Status Replica::Prepare(std::span<const BatchKey> keys) {
   for (const std::unique_ptr<Lane>& lane : lanes_) {
     for (const BatchKey& key : keys) {
       RETURN_IF_ERROR(lane->StepFor(key, options_.step_tokens, false).status());
-      for (int64_t tokens = 16; tokens < options_.step_tokens; tokens *= 2) {
+      for (int64_t tokens = 1; tokens < options_.step_tokens;
+           tokens = BucketRows(tokens, device_->info().accelerator) + 1) {
         RETURN_IF_ERROR(lane->StepFor(key, tokens, false).status());
       }
     }
