@@ -32,7 +32,8 @@ int64_t ElementsOf(const std::vector<int64_t>& shape) {
 }  // namespace
 
 std::filesystem::path FixturePath(const std::string& name) {
-  return std::filesystem::path(FP8SERVE_FIXTURES) / name;
+  const char* moved = std::getenv("FP8SERVE_FIXTURES");  // as in the GPU bundle
+  return std::filesystem::path(moved != nullptr ? moved : FP8SERVE_FIXTURES) / name;
 }
 
 HostTensor FloatTensor(const std::string& dtype, std::vector<int64_t> shape,

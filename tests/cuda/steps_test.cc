@@ -1,0 +1,132 @@
+// What a step costs the host, and what the rows of a graph beyond its tokens may not do.
+
+#include <thread>
+#include <vector>
+
+#include "tests/cuda/cuda_test.h"
+#include "tests/engine/test_block.h"
+#include "tests/engine/test_encoder.h"
+#include "tests/engine/test_request.h"
+#include "tests/kernels/checked_sink.h"
+#include "tests/kernels/linear_run.h"
+
+namespace fp8serve::kernel_test {
+namespace {
+
+using EmulatedStepsTest = EmulatedTest;
+
+void ExpectNoPlanning(const emulator::Counters& added) {
+  EXPECT_EQ(added.allocations, 0);
+  EXPECT_EQ(added.heuristic_queries, 0);
+  EXPECT_EQ(added.pageable_copies, 0);
+  EXPECT_LE(added.launches, added.graph_launches);  // each may be told its live rows
+}
+
+TEST_F(EmulatedStepsTest, EvenTheFirstRequestOfEachSizeOnlyLaunchesAGraphAndWaitsForIt) {
+  const TestBlock block({.hidden = 16, .ffn = 16, .activation = Activation::kSwiglu});
+  const auto model = block.Load(OpenGpu(), {}, /*step_tokens=*/200);
+  for (const DType dtype : kComputeDTypes) {
+    for (const int64_t tokens : {1, 17, 32, 33, 100, 150, 200}) {
+      SCOPED_TRACE(testing::Message() << tokens << " tokens of " << DTypeName(dtype));
+      const emulator::Counters added =
+          Count([&] { Compute(*model, block.Input(tokens, dtype), dtype); });
+      ExpectNoPlanning(added);
+      EXPECT_EQ(added.graph_launches, 1);
+      // A large output is fetched after the step, while the next one runs.
+      EXPECT_EQ(added.synchronizations, tokens <= 32 ? 1 : 2);
+    }
+  }
+}
+
+TEST_F(EmulatedStepsTest, AWholeEncoderIsNoDifferent) {
+  const std::shared_ptr<Device> gpus[] = {OpenGpu()};
+  const auto model = ValueOf(Model::Load(TestEncoderSpec({}), gpus, {.step_tokens = 16}));
+  TestRequest request;
+  request.AddIntegers("input_ids", {2, 3}, {1, 2, 3, 4, 5, 6});
+  const emulator::Counters added = Count([&] { EXPECT_OK(Infer(*model, request)); });
+  ExpectNoPlanning(added);
+  EXPECT_EQ(added.synchronizations, 1);
+}
+
+TEST_F(EmulatedStepsTest, ABlockOnTheFastPathIsTwoGemmsAndSixKernels) {
+  const std::shared_ptr<Device> gpu = OpenGpu();
+  if (ArchitectureOf(*gpu) < 89) GTEST_SKIP() << "this GPU has no FP8 tensor cores";
+  const TestBlock block({.activation = Activation::kSwiglu});
+  const auto model = block.Load(gpu);
+  const emulator::Counters added =
+      Count([&] { Compute(*model, block.Input(20, DType::kBf16), DType::kBf16); });
+  EXPECT_EQ(added.gemms, 2);
+  // Two casts, their guards, the check of the output and the update of the scales.
+  EXPECT_EQ(added.kernels - added.launches, 6);
+}
+
+// Norm, GEMM and activation for 17 tokens. Rig fills the other rows with NaNs and large numbers.
+std::vector<ScaleSlot> SlotsAfter17Tokens(const std::shared_ptr<Device>& gpu, int64_t rows) {
+  constexpr int64_t kTokens = 17;
+  constexpr int64_t kWidth = 48;
+  Rig rig(gpu, kTokens, rows);
+  // A beta of 100 at a scale of 8 is clipped, in any row that is cast.
+  const CheckedSink normalized(rig, kWidth, {.scaling = Scaling::kTensor, .slot = {.scale = 8}});
+  const CheckedSink activated(rig, kWidth, {.scaling = Scaling::kTensor, .slot = {.scale = 1e-4F}});
+  const HostMatrix weight = Store(Random(kWidth * kWidth, 2, 0.05), kWidth, DType::kFp8E4M3).host;
+  const Matrix expanded = rig.Output(DType::kBf16, kWidth);
+  rig.Run({NormalizeOp{.input = rig.Input(DType::kBf16, kWidth, Random(kTokens * kWidth, 1)),
+                       .epsilon = 1e-5F,
+                       .beta = rig.Floats(Values(kWidth, 100)),
+                       .sink = normalized.sink(),
+                       .faults = kFaults},
+           LinearOp{.quantized_input = normalized.sink().quantized,
+                    .weight = rig.AddWeight({&weight, 1}),
+                    .output = expanded},
+           ActivateOp{.activated = expanded,
+                      .activation = Activation::kRelu,
+                      .sink = activated.sink(),
+                      .faults = kFaults}});
+  EXPECT_TRUE(rig.HasNoFaults());
+  EXPECT_EQ(normalized.slot().step_counts.saturated, kTokens * kWidth);
+  EXPECT_NEAR(normalized.slot().step_amax, 103, 1.5);
+  EXPECT_GT(activated.slot().step_counts.underflowed, 0U);
+  return {normalized.slot(), activated.slot()};
+}
+
+TEST(StepsTest, PaddingRowsReachNoAmaxAndNoCount) {
+  const std::shared_ptr<Device> gpu = OpenGpu();
+  const std::vector<ScaleSlot> padded = SlotsAfter17Tokens(gpu, 32);
+  const std::vector<ScaleSlot> unpadded = SlotsAfter17Tokens(gpu, 17);
+  for (size_t i = 0; i < padded.size(); ++i) {
+    EXPECT_EQ(padded[i].step_amax, unpadded[i].step_amax);
+    EXPECT_EQ(padded[i].step_counts.saturated, unpadded[i].step_counts.saturated);
+    EXPECT_EQ(padded[i].step_counts.underflowed, unpadded[i].step_counts.underflowed);
+  }
+}
+
+TEST(StepsTest, EachOfTwoGpusServesAReplicaToAnyThread) {
+  if (ValueOf(ValueOf(LoadCudaPlugin())->device_count()) < 2) GTEST_SKIP() << "needs two GPUs";
+  const TestBlock block({});
+  const Quantization per_token = {.recipe = Recipe::kPerToken};
+  const std::shared_ptr<Device> gpus[] = {OpenGpu(0), OpenGpu(1)};
+  const auto model =
+      ValueOf(Model::Load(block.Spec(OptionsFor(per_token)), gpus, {.step_tokens = 16}));
+  std::vector<std::jthread> callers;
+  callers.reserve(model->concurrency());
+  for (int caller = 0; caller < model->concurrency(); ++caller) {
+    callers.emplace_back([&, caller] {
+      const Values input = block.Input(16, DType::kFp32, caller);
+      const Values simulated = block.Simulate(input, per_token).output;
+      const double fp8_error =
+          reference::RelativeError(simulated, block.Simulate(input, kUnquantized).output);
+      for (int round = 0; round < 3; ++round) {
+        EXPECT_LT(reference::RelativeError(Compute(*model, input), simulated), 0.4 * fp8_error);
+      }
+    });
+  }
+  callers.clear();
+  std::vector<std::string> used;
+  for (const SlotReport& slot : model->Slots()) {
+    if (slot.amax > 0) used.push_back(slot.device);
+  }
+  EXPECT_THAT(used, testing::ElementsAre("cuda:0", "cuda:0", "cuda:1", "cuda:1"));
+}
+
+}  // namespace
+}  // namespace fp8serve::kernel_test
