@@ -21,6 +21,7 @@ add_subdirectory(kernels)
 add_subdirectory(engine)
 add_subdirectory(server)
 add_subdirectory(bench/cpu)
+add_subdirectory(bench/gpu)
 
 # What a user runs, without the tests.
 add_custom_target(product)

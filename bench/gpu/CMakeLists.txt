@@ -1,0 +1,7 @@
+if(NOT TARGET fp8serve_cuda)
+  return()
+endif()
+
+add_executable(gpu_bench gpu_bench.cc)
+target_link_libraries(gpu_bench PRIVATE fp8serve_engine nlohmann_json::nlohmann_json)
+fp8serve_configure_target(gpu_bench)
