@@ -71,7 +71,7 @@ absl::StatusOr<std::unique_ptr<PersistentScaling>> PersistentScaling::Open(
     return loaded;
   }
   absl::MutexLock lock(&scaling->mutex_);
-  scaling->saved_ = EncodeStateFile({scaling->fingerprint_, scaling->options_, scaling->State()});
+  scaling->saved_ = scaling->State();
   return scaling;
 }
 
@@ -91,28 +91,22 @@ absl::Status PersistentScaling::Load() {
 
 absl::Status PersistentScaling::Save() {
   absl::MutexLock lock(&mutex_);
-  return detached_ ? absl::OkStatus() : SaveLocked();
-}
-
-void PersistentScaling::Detach() {
-  absl::MutexLock lock(&mutex_);
-  detached_ = true;
+  return SaveLocked();
 }
 
 absl::Status PersistentScaling::SaveLocked() {
-  const ScalingState state = State();
-  std::string text = EncodeStateFile({fingerprint_, options_, state});
+  ScalingState state = State();
   // Frozen scales whose file has gone must not be taken for saved.
-  if (text == saved_ && (!state.frozen || PathExists(path_))) return absl::OkStatus();
+  if (state == saved_ && (!state.frozen || PathExists(path_))) return absl::OkStatus();
+  const std::string text = EncodeStateFile({fingerprint_, options_, state});
   const std::string_view pieces[] = {text};
   RETURN_IF_ERROR(ReplaceFile(path_, pieces));
-  saved_ = std::move(text);
+  saved_ = std::move(state);
   return absl::OkStatus();
 }
 
 absl::Status PersistentScaling::Change(const std::function<absl::Status()>& change) {
   absl::MutexLock lock(&mutex_);
-  if (detached_) return absl::UnavailableError("the model is being replaced or unloaded");
   const ScalingState before = State();
   RETURN_IF_ERROR(change());
   const absl::Status saved = SaveLocked();

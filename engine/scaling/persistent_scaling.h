@@ -25,9 +25,6 @@ class PersistentScaling final : public ScalingControl {
   // Writes the state if it differs from the file's.
   absl::Status Save();
 
-  // Leaves the file to a successor. Later changes fail, and Save does nothing.
-  void Detach();
-
   ScalingState State() const override { return control_.State(); }
   absl::Status Restore(const ScalingState& state) override;
   absl::Status Freeze(int32_t margin) override;
@@ -47,8 +44,7 @@ class PersistentScaling final : public ScalingControl {
   const std::string options_;
 
   absl::Mutex mutex_;
-  std::string saved_ ABSL_GUARDED_BY(mutex_);
-  bool detached_ ABSL_GUARDED_BY(mutex_) = false;
+  ScalingState saved_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace fp8serve

@@ -19,16 +19,22 @@ struct SlotState {
   uint64_t rescales = 0;
   uint64_t saturated = 0;
   uint64_t underflowed = 0;
+
+  bool operator==(const SlotState&) const = default;
 };
 
 struct DeviceScalingState {
   std::string device;
   std::vector<SlotState> slots;
+
+  bool operator==(const DeviceScalingState&) const = default;
 };
 
 struct ScalingState {
   bool frozen = false;
   std::vector<DeviceScalingState> devices;
+
+  bool operator==(const ScalingState&) const = default;
 };
 
 // Reads and changes a model's scales. Thread-safe; a change waits for the jobs that are running.
