@@ -72,6 +72,7 @@ struct ModelOptionFlag {
   const char* value_name;  // for the help: "N", "PATTERN=DTYPE"
   const char* help;
   bool repeatable;
+  bool of_storage = false;  // it decides how weights are stored
 };
 
 std::span<const ModelOptionFlag> ModelOptionFlags();

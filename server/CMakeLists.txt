@@ -34,6 +34,7 @@ fp8serve_library(fp8serve_server
     models/devices.cc
     models/model_catalog.cc
     models/model_registry.cc
+    models/state_directory.cc
     rpc/health_service.cc
     rpc/infer_reply.cc
     rpc/infer_request.cc
@@ -41,6 +42,7 @@ fp8serve_library(fp8serve_server
     rpc/infer_wire.cc
     rpc/metadata_service.cc
     rpc/repository_service.cc
+    rpc/scaling_service.cc
     rpc/shared_memory.cc
     rpc/shared_memory_service.cc
     server.cc
@@ -57,19 +59,24 @@ target_compile_options(fp8serve_command_line PRIVATE -O0)
 
 add_executable(fp8serve
   cli/bench_command.cc
+  cli/calibrate_command.cc
   cli/common_flags.cc
   cli/demo_command.cc
   cli/flags.cc
   cli/health_command.cc
   cli/infer_command.cc
   cli/inspect_command.cc
+  cli/interruption.cc
   cli/load_generator.cc
   cli/main.cc
   cli/npy_file.cc
+  cli/progress_bar.cc
   cli/requests.cc
+  cli/scales_command.cc
   cli/serve_command.cc
   cli/text_table.cc)
-target_link_libraries(fp8serve PRIVATE fp8serve_server fp8serve_command_line PkgConfig::RE2)
+target_link_libraries(fp8serve PRIVATE
+  fp8serve_calibration fp8serve_server fp8serve_command_line PkgConfig::RE2)
 target_compile_options(fp8serve PRIVATE -O1)
 fp8serve_configure_target(fp8serve)
 

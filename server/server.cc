@@ -52,12 +52,14 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const ServerOptions& opti
                                                        ModelRegistry::Loader loader) {
   std::unique_ptr<Server> server(new Server(options, std::move(catalog), std::move(loader)));
   ModelRegistry& registry = server->registry_;
+  if (!options.state.folder.empty()) RETURN_IF_ERROR(registry.KeepStateIn(options.state));
 
   Routes routes;
   AddHealthRoutes(registry, routes);
   AddMetadataRoutes(registry, server->shared_memory_, routes);
   AddInferRoutes(registry, server->shared_memory_, routes);
   AddRepositoryRoutes(registry, options.allow_model_control, routes);
+  AddScalingRoutes(registry, routes);
   AddSharedMemoryRoutes(server->shared_memory_, routes);
 
   ListenOptions listen = options.listen;

@@ -17,6 +17,7 @@ struct ServerOptions {
   ListenOptions listen;         // its host may also be a name
   int64_t metrics_port = 8002;  // 0: any that is free; -1: none
   Limits limits;
+  StateOptions state;
   bool allow_model_control = false;
   bool allow_client_shm = false;
 };

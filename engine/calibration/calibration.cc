@@ -23,8 +23,6 @@ namespace {
 
 using Precision = SampleRunner::Precision;
 
-constexpr int32_t kDefaultMargin = 1;
-
 float InputScaleFor(float amax, int32_t margin) {
   // Large enough to have an inverse.
   return Max(1.0F / ScaleForAmax(amax, std::ldexp(1.0F, margin)), 0x1p-126F);
@@ -56,9 +54,10 @@ absl::Status TakeScalesFromState(const CalibrationJob& job, const ModelSpec& spe
     if (matrix.amax == 0.0F) {
       return invalid("the history of ", matrix.slot, " is empty; no request has reached it");
     }
-    matrix.input_scale = stored->state.frozen && !job.margin
-                             ? Max(1.0F / frozen_scale, 0x1p-126F)
-                             : InputScaleFor(matrix.amax, job.margin.value_or(kDefaultMargin));
+    matrix.input_scale =
+        stored->state.frozen && !job.margin
+            ? Max(1.0F / frozen_scale, 0x1p-126F)
+            : InputScaleFor(matrix.amax, job.margin.value_or(kDefaultFreezeMargin));
   }
   return absl::OkStatus();
 }
@@ -115,7 +114,7 @@ class SampleCalibrator {
         return absl::InvalidArgumentError("the samples put nothing but zeros into " + matrix.slot +
                                           ", so they give it no scale");
       }
-      matrix.input_scale = InputScaleFor(matrix.amax, job_.margin.value_or(kDefaultMargin));
+      matrix.input_scale = InputScaleFor(matrix.amax, job_.margin.value_or(kDefaultFreezeMargin));
     }
     return absl::OkStatus();
   }

@@ -25,7 +25,7 @@ class ModelScaling final : public ScalingControl {
 
   // Jobs hold it shared while they run, so that nothing changes under them.
   absl::Mutex& change_mutex() { return change_mutex_; }
-  bool frozen() const { return frozen_; }
+  bool frozen() const override { return frozen_; }
 
   ScalingState State() const override;
   absl::Status Restore(const ScalingState& state) override;

@@ -26,6 +26,7 @@ class PersistentScaling final : public ScalingControl {
   absl::Status Save();
 
   ScalingState State() const override { return control_.State(); }
+  bool frozen() const override { return control_.frozen(); }
   absl::Status Restore(const ScalingState& state) override;
   absl::Status Freeze(int32_t margin) override;
   absl::Status Unfreeze() override;

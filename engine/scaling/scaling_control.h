@@ -8,6 +8,7 @@
 
 namespace fp8serve {
 
+inline constexpr int32_t kDefaultFreezeMargin = 1;
 inline constexpr int32_t kMaxFreezeMargin = 16;
 
 struct SlotState {
@@ -44,6 +45,8 @@ class ScalingControl {
 
   // Reflects every job that has its result. Never waits for a step.
   virtual ScalingState State() const = 0;
+
+  virtual bool frozen() const = 0;
 
   // Takes the histories, and a frozen state's scales, but not the counts. Each device takes the
   // state of its own name if there is one, and otherwise the first. Changes nothing if the state

@@ -39,7 +39,8 @@ void AddFlag(const Flag& flag, CLI::App& app) {
   }
   if (flag.repeatable) {
     // A flag takes one value each time, so that it does not swallow the arguments after it.
-    option->expected(1, CLI::detail::expected_max_vector_size)->allow_extra_args(is_positional);
+    option->expected(1, CLI::detail::expected_max_vector_size)
+        ->allow_extra_args(is_positional || flag.takes_several);
   }
   option->required(flag.required)->group(flag.group);
   if (flag.from_environment && !is_positional) {

@@ -5,11 +5,13 @@
 #include "kernels/cpu/cpu_device.h"
 
 namespace fp8serve {
+namespace {
 
-void DeclareModelFlags(Flags& flags, ModelOptions& options) {
+void DeclareOptionFlags(Flags& flags, ModelOptions& options, bool storage_only) {
   flags.Group("Model options, for what a model's fp8serve.json does not set",
               Flags::Source::kEnvironmentToo);
   for (const ModelOptionFlag& option : ModelOptionFlags()) {
+    if (storage_only && !option.of_storage) continue;
     const auto set = [name = option.name, &options](const std::string& value) {
       return SetModelOption(name, value, options);
     };
@@ -18,12 +20,22 @@ void DeclareModelFlags(Flags& flags, ModelOptions& options) {
   }
 }
 
+}  // namespace
+
+void DeclareModelFlags(Flags& flags, ModelOptions& options) {
+  DeclareOptionFlags(flags, options, false);
+}
+
+void DeclareStorageFlags(Flags& flags, ModelOptions& options) {
+  DeclareOptionFlags(flags, options, true);
+}
+
 void DeclareDeviceFlags(Flags& flags, DeviceOptions& options) {
   flags.Group("Devices", Flags::Source::kEnvironmentToo);
   flags
       .Parsed("--device", "auto|cpu|cuda[:I,J...]", "Each GPU gets a replica of each model",
               [&](const std::string& value) { return ParseDeviceChoice(value, options); })
-      .default_text = "auto";
+      .default_text = options.kind == DeviceOptions::Kind::kCpu ? "cpu" : "auto";
   flags.Integer("--threads", options.threads, 0, 4096,
                 "CPU threads; 0 follows the affinity mask and the cgroup's quota");
   flags.Choice("--cpu-instruction-set", CpuInstructionSets(), options.instruction_set,

@@ -11,6 +11,8 @@ namespace fp8serve {
 
 // The defaults that a model's fp8serve.json overrides.
 void DeclareModelFlags(Flags& flags, ModelOptions& options);
+// For a command that sets the scales itself: only the options that decide how weights are stored.
+void DeclareStorageFlags(Flags& flags, ModelOptions& options);
 
 void DeclareDeviceFlags(Flags& flags, DeviceOptions& options);
 

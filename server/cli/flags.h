@@ -33,6 +33,7 @@ struct Flag {
   bool from_environment = false;
   bool required = false;
   bool repeatable = false;
+  bool takes_several = false;  // a repeatable flag that takes all values up to the next flag
 };
 
 // Each method binds a flag to a variable, whose present value is the default.

@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "server/cli/command.h"
 #include "server/support/heap.h"
 
@@ -9,6 +11,9 @@ constexpr CommandEntry kCommands[] = {
     {"demo", "Serve a small generated model, call it, and show error and speed", MakeDemoCommand},
     {"inspect", "Show how each of a model's parameters is stored", MakeInspectCommand},
     {"infer", "Send tensors from a file to a server, and save its answer", MakeInferCommand},
+    {"scales", "Show, freeze or reset a served model's activation scales", MakeScalesCommand},
+    {"calibrate", "Measure each matrix's FP8 error, and write an FP8 checkpoint",
+     MakeCalibrateCommand},
     {"health", "Exit with 0 if a server is ready", MakeHealthCommand},
     {"bench", "Time a model in process, or a server under load", MakeBenchCommand},
 };
@@ -18,5 +23,7 @@ constexpr CommandEntry kCommands[] = {
 
 int main(int argc, char** argv) {
   fp8serve::ConfigureHeap();
+  // A limit on file sizes then fails the write, as a full disk does.
+  std::signal(SIGXFSZ, SIG_IGN);
   return fp8serve::RunCommandLine(fp8serve::kCommands, FP8SERVE_VERSION, argc, argv);
 }

@@ -125,6 +125,10 @@ class ServeCommand final : public Command {
     flags.Switch("--demo", demo_, "Also serve a small generated model, named demo");
     flags.Choice("--model-control-mode", {"none", "explicit"}, control_mode_,
                  "explicit: clients may load, reload and unload models");
+    flags.Text("--state-dir", "DIR", options_.state.folder,
+               "Keep amax histories and frozen scales here, across restarts");
+    flags.Number("--state-interval-secs", options_.state.interval_seconds, 0.001, 1e6,
+                 "How often histories that have changed are saved");
     DeclareDeviceFlags(flags, devices_);
     DeclareListenFlags(flags, options_);
     DeclareLimitFlags(flags, options_.limits);

@@ -94,6 +94,12 @@ void AddQueue(ServedModel& served, const Limits& limits, MetricPage& page) {
 }
 
 void AddScales(ServedModel& served, MetricPage& page) {
+  if (served.scaling() == nullptr) return;
+  const Labels model = {{"model", served.name()}};
+  page.Gauge("fp8serve_scales_frozen", "1 while the scales are frozen.", model,
+             served.scaling()->frozen());
+  page.Gauge("fp8serve_recipe_info", "Always 1.",
+             {model[0], {"recipe", RecipeName(served.model().description().recipe)}}, 1);
   for (const SlotReport& slot : served.model().Slots()) {
     const Labels labels = {
         {"model", served.name()}, {"tensor", slot.name}, {"device", slot.device}};

@@ -38,6 +38,11 @@ ModelRegistry::ModelRegistry(ModelCatalog catalog, const Limits& limits, Loader 
 
 ModelRegistry::~ModelRegistry() { UnloadAll(); }
 
+absl::Status ModelRegistry::KeepStateIn(const StateOptions& options) {
+  ASSIGN_OR_RETURN(state_, StateDirectory::Open(options, [this] { return Loaded(); }));
+  return absl::OkStatus();
+}
+
 absl::Status ModelRegistry::Start(const DeviceOptions& options) {
   const std::lock_guard changing(change_mutex_);
   // Configs and headers first, so that a mistake in the last model shows at once.
@@ -202,8 +207,16 @@ absl::Status ModelRegistry::Install(const std::string& name, const ModelSpec& sp
   ASSIGN_OR_RETURN(std::unique_ptr<Model> model, loader_(spec, devices(), std::move(runtime)));
   LogLoaded(name, model->description(), Now() - start);
 
+  std::unique_ptr<PersistentScaling> stored;
+  if (state_ != nullptr) {
+    // A reload carries on from the state of the model that it replaces.
+    if (const absl::StatusOr<ModelHandle> old = Find(name); old.ok()) SaveScaling(**old);
+    ASSIGN_OR_RETURN(stored, state_->Attach(name, *model));
+  }
+
   Residence next;
-  next.model = std::make_unique<ServedModel>(name, std::move(model), limits_, metrics);
+  next.model =
+      std::make_unique<ServedModel>(name, std::move(model), std::move(stored), limits_, metrics);
   const auto gone = std::make_shared<std::promise<void>>();
   next.handles_gone = gone->get_future();
   next.handle = ModelHandle(next.model.get(), [gone](ServedModel*) { gone->set_value(); });
@@ -212,15 +225,17 @@ absl::Status ModelRegistry::Install(const std::string& name, const ModelSpec& sp
 }
 
 void ModelRegistry::Replace(const std::string& name, Residence next) {
+  const bool unloads = next.model == nullptr;
   Residence old;
   {
     const std::lock_guard lock(mutex_);
     if (auto node = models_.extract(name)) old = std::move(node.mapped());
-    if (next.model != nullptr) models_.emplace(name, std::move(next));
+    if (!unloads) models_.emplace(name, std::move(next));
   }
   if (old.model == nullptr) return;
   old.handle.reset();
   old.handles_gone.wait();
+  if (unloads) SaveScaling(*old.model);
 }
 
 void ModelRegistry::UnloadAll() {

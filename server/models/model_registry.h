@@ -16,6 +16,7 @@
 #include "server/models/devices.h"
 #include "server/models/model_catalog.h"
 #include "server/models/served_model.h"
+#include "server/models/state_directory.h"
 #include "server/server_limits.h"
 
 namespace fp8serve {
@@ -41,6 +42,9 @@ class ModelRegistry {
 
   ModelRegistry(ModelCatalog catalog, const Limits& limits, Loader loader = Model::Load);
   ~ModelRegistry();
+
+  // Call it before Start.
+  absl::Status KeepStateIn(const StateOptions& options);
 
   // Opens the devices, loads the whole catalog and enters kServing.
   absl::Status Start(const DeviceOptions& options);
@@ -92,6 +96,9 @@ class ModelRegistry {
   DeviceList devices_;
   std::map<std::string, Residence> models_;
   std::map<std::string, ModelIndexEntry> notes_;  // the outcome of each model's last change
+
+  // Null without --state-dir. Last, since its thread reads the rest.
+  std::unique_ptr<StateDirectory> state_;
 };
 
 }  // namespace fp8serve

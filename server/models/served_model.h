@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/model.h"
+#include "engine/scaling/persistent_scaling.h"
 #include "server/batching/batcher.h"
 #include "server/metrics/model_metrics.h"
 #include "server/server_limits.h"
@@ -34,16 +35,22 @@ inline int64_t WeightBytes(const std::vector<ParameterInfo>& parameters) {
 // One load of a model, with its queue.
 class ServedModel {
  public:
-  ServedModel(std::string name, std::unique_ptr<Model> model, const Limits& limits,
+  ServedModel(std::string name, std::unique_ptr<Model> model,
+              std::unique_ptr<PersistentScaling> stored_scaling, const Limits& limits,
               ModelMetrics& metrics)
       : name_(std::move(name)),
         model_(std::move(model)),
+        stored_scaling_(std::move(stored_scaling)),
         weight_bytes_(WeightBytes(model_->description().parameters)),
         metrics_(metrics),
         batcher_(*model_, limits) {}
 
   const std::string& name() const { return name_; }
   Model& model() { return *model_; }
+  // Null without a state file.
+  PersistentScaling* stored_scaling() { return stored_scaling_.get(); }
+  // Null if the model has no slots.
+  ScalingControl* scaling() { return stored_scaling_ ? stored_scaling() : model_->scaling(); }
   int64_t weight_bytes() const { return weight_bytes_; }
   ModelMetrics& metrics() { return metrics_; }
   Batcher& batcher() { return batcher_; }
@@ -51,6 +58,7 @@ class ServedModel {
  private:
   const std::string name_;
   const std::unique_ptr<Model> model_;
+  const std::unique_ptr<PersistentScaling> stored_scaling_;
   const int64_t weight_bytes_;
   ModelMetrics& metrics_;
   Batcher batcher_;

@@ -15,6 +15,10 @@ inline std::string KServePath(const char* method) {
   return std::string("/inference.GRPCInferenceService/") + method;
 }
 
+inline std::string ScalingPath(const char* method) {
+  return std::string("/fp8serve.v1.Scaling/") + method;
+}
+
 // ServerLive, ServerReady, ModelReady and grpc.health.v1.
 void AddHealthRoutes(ModelRegistry& registry, Routes& routes);
 
@@ -26,6 +30,8 @@ void AddInferRoutes(ModelRegistry& registry, const SharedMemory& shared_memory, 
 
 // The index, and load and unload, which are refused unless `allow_changes`.
 void AddRepositoryRoutes(ModelRegistry& registry, bool allow_changes, Routes& routes);
+
+void AddScalingRoutes(ModelRegistry& registry, Routes& routes);
 
 void AddSharedMemoryRoutes(SharedMemory& shared_memory, Routes& routes);
 

@@ -3,6 +3,13 @@ fp8serve_library(fp8serve_engine_test_support
   PUBLIC fp8serve_engine fp8serve_test_support)
 
 fp8serve_test_executable(engine_test
-  SOURCES accelerator_test.cc admission_test.cc batching_test.cc block_test.cc scaling_test.cc
-  LIBRARIES fp8serve_engine_test_support)
+  SOURCES
+    accelerator_test.cc
+    admission_test.cc
+    batching_test.cc
+    block_test.cc
+    keep_search_test.cc
+    scaling_test.cc
+    state_file_test.cc
+  LIBRARIES fp8serve_calibration fp8serve_engine_test_support)
 fp8serve_add_device_test(engine_test EMULATED_ARCHITECTURES 80 90)
