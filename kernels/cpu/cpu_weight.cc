@@ -44,11 +44,11 @@ PackedWeight ChooseLayout(std::span<const HostMatrix> parts, int64_t panel_width
 
 // Lays an IntegerProfile over an array of floats.
 int64_t ProfileFloats(const PackedWeight& weight, int64_t parts) {
-  return weight.blocks + parts * 2 * weight.padded_inputs;
+  return weight.blocks + parts * kColumnSums * weight.padded_inputs;
 }
 
 IntegerProfile ProfileAt(float* values, const PackedWeight& weight, int64_t parts) {
-  return {.block_norms = values, .column_energies = values + weight.blocks, .parts = parts};
+  return {.block_norms = values, .column_sums = values + weight.blocks, .parts = parts};
 }
 
 // For each input, the power of two that lifts its largest code into E4M3's top binade. Activations
@@ -132,14 +132,14 @@ class PanelPacker {
 
     const float scale = part.ScaleAt(output, column);
     if (integer_kernels_ == nullptr) return scale;
-    float* energies = profile.column_energies + index * 2 * weight_.padded_inputs + column;
-    return scale * integer_kernels_->normalize({.codes = reinterpret_cast<uint8_t*>(to),
-                                                .depth = depth,
-                                                .column_gains = &column_gains_[column],
-                                                .relative_scale = scale / largest_scales_[index],
-                                                .signal_energies = energies,
-                                                .error_energies = energies + weight_.padded_inputs,
-                                                .block_norm = profile.block_norms + block});
+    return scale * integer_kernels_->normalize(
+                       {.codes = reinterpret_cast<uint8_t*>(to),
+                        .depth = depth,
+                        .column_gains = &column_gains_[column],
+                        .relative_scale = scale / largest_scales_[index],
+                        .output = output,
+                        .column_sums = profile.SumsAt(weight_.padded_inputs, index, column),
+                        .block_norm = profile.block_norms + block});
   }
 
   std::span<const HostMatrix> parts_;

@@ -48,14 +48,28 @@ inline constexpr int64_t kMaxPanelWidth = 64;
 
 inline constexpr int64_t kMaxIntegerParts = 3;
 
+// What an IntegerProfile sums over a part's outputs, for each input.
+enum ColumnSum : int {
+  kWeightSquares,
+  kErrorSquares,  // of what rounding the weights to integers changes
+  // The weights of the even and of the odd outputs, each with an arbitrary sign for its output.
+  // The squares of a row's products with these two estimate the square of its result's norm.
+  kEvenSketch,
+  kOddSketch,
+  kColumnSums,
+};
+
 // What the integer GEMM knows about a weight, to rule out overflow and to estimate its error.
 struct IntegerProfile {
   // [blocks]: no output's integers have a larger L2 norm in that block.
   float* block_norms = nullptr;
-  // [parts][2][padded_inputs]: for each input, summed over a part's outputs, the squares of the
-  // weights and then of what rounding them to integers changes, less the share that is tolerated.
-  float* column_energies = nullptr;
+  float* column_sums = nullptr;  // [parts][padded_inputs / 16][kColumnSums][16]
   int64_t parts = 0;
+
+  // Where the sums for `input`, a multiple of 16, begin.
+  FP8SERVE_HOST_DEVICE float* SumsAt(int64_t padded_inputs, int64_t part, int64_t input) const {
+    return column_sums + (part * padded_inputs + input) * kColumnSums;
+  }
 };
 
 // Some rows of a LinearOp's input, in the form that a GEMM kernel reads. The i-th of them stands
@@ -103,8 +117,8 @@ struct WeightPiece {
   int64_t depth = 0;
   const float* column_gains = nullptr;  // [depth]: the inverses of PackedWeight::column_factors
   float relative_scale = 0.0F;          // its scale over the largest of its part
-  float* signal_energies = nullptr;     // [depth]; added to, like the next two
-  float* error_energies = nullptr;
+  int64_t output = 0;
+  float* column_sums = nullptr;  // the profile's, for this part and block
   float* block_norm = nullptr;
 };
 

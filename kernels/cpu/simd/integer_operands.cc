@@ -10,10 +10,16 @@ namespace {
 // Rounding adds at most 0.5 * sqrt(kMaxBlockDepth) to a block's norm; the rest is for FP32's sums.
 constexpr float kNormSlack = 10.0F;
 
-// The most relative L2 error that a row's rounding may be expected to cause. The estimate takes
-// errors as independent. If all 256 of a block had one sign it would be 16 times too low, which
-// still meets the 5e-3 that a GEMM must.
+// A row's rounding errors are taken as independent, and their L2 norm is held to two limits. The
+// first is against the result that independent products would give. Should all 256 errors of a
+// block have one sign, it is 16 times as much, and still under the 5e-3 that a GEMM must meet.
 constexpr float kToleratedError = 3e-4F;
+// The second is against the sketch of the true result, which is smaller if large products cancel.
+// The chance that the sketch overstates it by enough to pass 5e-3 is about 1 in 50,000.
+constexpr float kToleratedSketchError = 1.5e-3F;
+
+// The offset of a column's first sum, from those of its block.
+HWY_INLINE int64_t SumsOffset(int64_t k) { return (k & -16) * kColumnSums + (k & 15); }
 
 // The largest power of two up to a positive, normal `value`.
 HWY_INLINE float PowerOfTwoBelow(float value) {
@@ -67,14 +73,45 @@ HWY_INLINE float LoadActivations(const void* codes, const float* factors, int64_
   return __builtin_sqrtf(SumOf(hn::Add(squares[0], squares[1])));
 }
 
+// What some of a row's products with one part of the weight come to.
+struct ErrorEstimate {
+  HWY_INLINE void AddColumns(Floats x, Floats error, const float* sums) {
+    const Floats weights = LoadFloats(sums + 16 * kWeightSquares);
+    const Floats of_weights = hn::Mul(Square(x), LoadFloats(sums + 16 * kErrorSquares));
+    errors = hn::Add(errors, hn::MulAdd(Square(error), weights, of_weights));
+    products = hn::MulAdd(Square(x), weights, products);
+    even = hn::MulAdd(x, LoadFloats(sums + 16 * kEvenSketch), even);
+    odd = hn::MulAdd(x, LoadFloats(sums + 16 * kOddSketch), odd);
+  }
+
+  HWY_INLINE void AddScaled(const ErrorEstimate& block, Floats factor) {
+    errors = hn::MulAdd(hn::Mul(block.errors, factor), factor, errors);
+    products = hn::MulAdd(hn::Mul(block.products, factor), factor, products);
+    even = hn::MulAdd(block.even, factor, even);
+    odd = hn::MulAdd(block.odd, factor, odd);
+  }
+
+  // Also false if the sums have left FP32's range.
+  HWY_INLINE bool Tolerable() const {
+    const float error = __builtin_sqrtf(SumOf(errors));
+    const float independent = __builtin_sqrtf(SumOf(products));
+    const float sketch = __builtin_sqrtf(SumOf(even) * SumOf(even) + SumOf(odd) * SumOf(odd));
+    return IsFinite(independent + sketch) && independent > 0x1p-40F &&
+           error <= kToleratedError * independent && error <= kToleratedSketchError * sketch;
+  }
+
+  Floats errors = Zeros();    // squared
+  Floats products = Zeros();  // squared
+  Floats even = Zeros();
+  Floats odd = Zeros();
+};
+
 // Returns whether, in every part of the weight, the row's expected error is tolerable.
 template <int kParts>
 bool PrepareIntegerRow(const GemmJob& job, int64_t i) {
   const PackedWeight& weight = *job.weight;
-  const int64_t pitch = weight.padded_inputs;
   PrepareScales(job, i, 256.0F / kIntegerUnit);
-  Floats excess[kParts];  // of the squared error over the tolerated one
-  for (Floats& sum : excess) sum = Zeros();
+  ErrorEstimate totals[kParts];
   for (int64_t block = 0; block < weight.blocks; ++block) {
     const int64_t column = block * weight.block_depth;
     const int64_t depth = weight.DepthOf(block);
@@ -88,32 +125,36 @@ bool PrepareIntegerRow(const GemmJob& job, int64_t i) {
     const float multiplier = norm > 0.0F ? PowerOfTwoBelow(norm_limit / norm) : 1.0F;
 
     int16_t* to = static_cast<int16_t*>(job.values) + place * kIntegerRowPitch;
-    const float* energies = job.profile->column_energies + column;
-    Floats sums[2 * kParts];
-    for (Floats& sum : sums) sum = Zeros();
-    for (int64_t k = 0; k < depth; k += kLanes) {
-      const Floats x = hn::Mul(LoadFloats(values + k), Splat(multiplier));
-      const auto integers = RoundToIntegers(x);
-      hn::StoreU(hn::DemoteTo(kShorts, integers), kShorts, to + k);
-      const Floats squares[2] = {Square(hn::Sub(x, hn::ConvertTo(kFloats, integers))), Square(x)};
+    const float* sums = job.profile->SumsAt(weight.padded_inputs, 0, column);
+    const int64_t part_pitch = weight.padded_inputs * kColumnSums;
+    ErrorEstimate estimates[kParts];
+    for (int64_t first = 0; first < depth; first += 16, sums += 16 * kColumnSums) {
       FP8SERVE_UNROLL
-      for (int j = 0; j < 2 * kParts; ++j) {
-        sums[j] = hn::MulAdd(squares[j % 2], LoadFloats(energies + j * pitch + k), sums[j]);
+      for (int64_t k = 0; k < 16; k += kLanes) {
+        const Floats x = hn::Mul(LoadFloats(values + first + k), Splat(multiplier));
+        const auto integers = RoundToIntegers(x);
+        hn::StoreU(hn::DemoteTo(kShorts, integers), kShorts, to + first + k);
+        const Floats error = hn::Sub(x, hn::ConvertTo(kFloats, integers));
+        FP8SERVE_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          estimates[part].AddColumns(x, error, sums + part * part_pitch + k);
+        }
       }
     }
     const Floats factor = Splat(job.block_factors[place] /= multiplier);
     FP8SERVE_UNROLL
-    for (int part = 0; part < kParts; ++part) {
-      const Floats sum = hn::Add(sums[2 * part], sums[2 * part + 1]);
-      excess[part] = hn::MulAdd(hn::Mul(sum, factor), factor, excess[part]);
-    }
+    for (int part = 0; part < kParts; ++part) totals[part].AddScaled(estimates[part], factor);
   }
-  // A row whose energies are out of FP32's range fails too.
-  for (const Floats sums : excess) {
-    const float total = SumOf(sums);
-    if (!IsFinite(total) || total >= 0.0F) return false;
-  }
-  return true;
+  bool tolerable = true;
+  for (const ErrorEstimate& total : totals) tolerable &= total.Tolerable();
+  return tolerable;
+}
+
+// +1 or -1, with no pattern that a weight is likely to share.
+float SketchSign(int64_t output) {
+  uint64_t bits = static_cast<uint64_t>(output + 1) * 0x9E3779B97F4A7C15U;
+  bits = (bits ^ (bits >> 29)) * 0xBF58476D1CE4E5B9U;
+  return bits >> 63 == 0 ? 1.0F : -1.0F;
 }
 
 }  // namespace
@@ -136,21 +177,25 @@ float NormalizeWeightPiece(const WeightPiece& piece) {
   const float inverse = PowerOfTwoBelow(top);
 
   const Floats gain = Splat(1.0F / inverse);
-  const Floats weight = Square(Splat(piece.relative_scale * inverse));
+  const Floats scale = Splat(piece.relative_scale * inverse * SketchSign(piece.output));
+  const int64_t sketch = 16 * (piece.output % 2 == 0 ? kEvenSketch : kOddSketch);
   uint8_t* const codes = piece.codes;
-  float* const signal = piece.signal_energies;
-  float* const error = piece.error_energies;
+  float* const column_sums = piece.column_sums;
   Floats squares = Zeros();
   for (int64_t k = 0; k < depth; k += kLanes) {
     const Floats w = hn::Mul(LoadFloats(values + k), gain);
     StoreScaledE4M3(w, codes + k);
     const Floats exact = hn::Mul(w, Splat(256.0F * kIntegerUnit));
-    const Floats lost = hn::Sub(exact, hn::Round(exact));
     squares = hn::Add(squares, Square(exact));
-    StoreFloats(hn::MulAdd(Square(exact), weight, LoadFloats(signal + k)), signal + k);
-    const Floats excess =
-        hn::NegMulAdd(Square(exact), Splat(kToleratedError * kToleratedError), Square(lost));
-    StoreFloats(hn::MulAdd(excess, weight, LoadFloats(error + k)), error + k);
+    const Floats weights = hn::Mul(exact, scale);
+    const Floats errors = hn::Mul(hn::Sub(exact, hn::Round(exact)), scale);
+    float* const sums = column_sums + SumsOffset(k);
+    const auto add = [sums](int64_t offset, Floats terms) {
+      StoreFloats(hn::Add(LoadFloats(sums + offset), terms), sums + offset);
+    };
+    add(16 * kWeightSquares, Square(weights));
+    add(16 * kErrorSquares, Square(errors));
+    add(sketch, weights);
   }
   *piece.block_norm = Max(*piece.block_norm, __builtin_sqrtf(SumOf(squares)) + kNormSlack);
   return inverse;
