@@ -25,8 +25,14 @@ def import_te(*arguments, expect=0):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["current.pt", "current.safetensors", "unzipped.pt", "bytes_io.pt", "calibrated.pt"]
-    + ["nested.pt --prefix model.1.mlp"],
+    [
+        "current.pt",
+        "current.safetensors",
+        "unzipped.pt",
+        "bytes_io.pt",
+        "calibrated.pt",
+        "nested.pt --prefix model.1.mlp",
+    ],
 )
 def test_the_model_computes_with_the_trained_scales(arguments, tmp_path):
     name, *flags = arguments.split()
