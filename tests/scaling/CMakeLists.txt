@@ -1,3 +1,2 @@
 fp8serve_add_python_test(scaling_test
   PATHS test_calibrate.py test_import_te.py test_released_formats.py test_scales.py test_state_dir.py)
-fp8serve_add_python_test(calibrated_in_transformers_test FULL PATHS full)

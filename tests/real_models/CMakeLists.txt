@@ -1,0 +1,7 @@
+# Each suite also writes its tables for docs/accuracy.md or docs/scaling.md into this folder.
+foreach(suite gpt2_mlp whole_models retrieval calibration example)
+  fp8serve_add_python_test(real_models_${suite} FULL
+    PATHS test_${suite}.py
+    LABELS real_models
+    ENVIRONMENT FP8SERVE_FIGURES=${PROJECT_BINARY_DIR}/figures)
+endforeach()
