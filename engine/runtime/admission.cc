@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "engine/checkpoint/safetensors.h"
+#include "engine/large_string.h"
 #include "engine/runtime/input_tensors.h"
 #include "engine/runtime/token_packing.h"
 #include "kernels/status_macros.h"
@@ -231,6 +232,7 @@ Response EmptyResponse(const ModelTraits& traits, const Job& job) {
     // Unsigned, since the sizes of an empty tensor may be too large to multiply by its width.
     uint64_t bytes = ElementBytes(job.key.dtype);
     for (const int64_t size : output.shape) bytes *= size;
+    ReserveTensorBytes(output.bytes, bytes);
     output.bytes.resize(bytes);
     response.outputs.push_back(std::move(output));
   }
