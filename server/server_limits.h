@@ -16,7 +16,7 @@ struct Limits {
   int64_t max_queue_requests = 8192;
 
   // For the server.
-  int64_t max_receiving_bytes = int64_t{1} << 30;
+  int64_t max_receiving_bytes = int64_t{2} << 30;
   int64_t max_unsent_bytes = int64_t{1} << 30;
 };
 

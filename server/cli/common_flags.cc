@@ -38,7 +38,7 @@ void DeclareDeviceFlags(Flags& flags, DeviceOptions& options) {
       .default_text = options.kind == DeviceOptions::Kind::kCpu ? "cpu" : "auto";
   flags.Integer("--threads", options.threads, 0, 4096,
                 "CPU threads; 0 follows the affinity mask and the cgroup's quota");
-  flags.Choice("--cpu-instruction-set", CpuInstructionSets(), options.instruction_set,
+  flags.Choice("--cpu-isa", CpuInstructionSets(), options.instruction_set,
                "In place of the best one that this CPU has");
 }
 

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_format.h"
+#include "engine/large_string.h"
 #include "server/transport/routes.h"
 
 namespace fp8serve {
@@ -18,6 +19,7 @@ using Contents = inference::InferTensorContents;
 
 // Far more than any model has; each costs memory out of proportion to its bytes.
 constexpr size_t kMaxTensors = 64;
+constexpr int kMaxTagBytes = 5;
 
 // Each method returns false if it fails.
 class InferSplitter {
@@ -53,7 +55,9 @@ class InferSplitter {
 
   bool ForEachField(absl::FunctionRef<bool(uint32_t tag)> read) {
     while (input_.BytesUntilLimit() > 0) {
+      const int start = input_.CurrentPosition();
       const uint32_t tag = input_.ReadTag();
+      if (input_.CurrentPosition() - start > kMaxTagBytes) return false;  // it was cut to 32 bits
       if (WireFormat::GetTagFieldNumber(tag) == 0 || !read(tag)) return false;
     }
     return true;
@@ -70,7 +74,7 @@ class InferSplitter {
   }
 
   bool AppendBytes(int count, std::string& to) {
-    if (to.empty()) to.reserve(count);
+    if (to.empty()) ReserveTensorBytes(to, count);
     const void* data = nullptr;
     for (int size = 0; count > 0; count -= size) {
       if (!input_.GetDirectBufferPointer(&data, &size)) return false;

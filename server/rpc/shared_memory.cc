@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "engine/large_string.h"
 #include "kernels/status_macros.h"
 #include "server/support/text.h"
 
@@ -74,7 +75,9 @@ absl::Status UnknownRegion(const std::string& name) {
 }  // namespace
 
 absl::StatusOr<std::string> RegionRange::Read() const {
-  std::string data(bytes_, '\0');
+  std::string data;
+  ReserveTensorBytes(data, bytes_);
+  data.resize(bytes_);
   RETURN_IF_ERROR(TransferAll(*region_, start_, bytes_, [&](int64_t done) {
     return pread(region_->file, &data[done], bytes_ - done, start_ + done);
   }));

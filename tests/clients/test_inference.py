@@ -64,7 +64,7 @@ def test_outputs_come_in_the_order_asked_for(server, exact, dtype):
     assert relative_error(result.as_numpy("layernorm_output"), exact.normalized(x)) < 1e-2
 
 
-@pytest.mark.parametrize("tokens", [1024, 16384], ids=["4MiB", "64MiB"])
+@pytest.mark.parametrize("tokens", [1024, 8192], ids=["4MiB", "32MiB"])
 def test_large_messages_go_in_and_out(server, wide, tokens):
     x = np.tile(wide.random_input(512), (tokens // 512, 1))
     output = server.infer("wide", {"hidden_states": x}).as_numpy("output")

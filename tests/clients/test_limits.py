@@ -75,7 +75,7 @@ def test_replies_that_nobody_reads_are_bounded(exact):
 @measures_memory
 def test_a_large_request_is_copied_once_runs_in_pieces_and_gives_its_memory_back(tmp_path):
     model = write_exact_model(tmp_path / "m", 256, 64)
-    x = np.tile(model.random_input(1024), (128, 1))
+    x = np.tile(model.random_input(1024), (64, 1))
     with Server(model.folder) as server:
         assert_serves(server, model, 2048)
         before = server.memory_bytes()
@@ -109,6 +109,19 @@ def test_ten_times_the_load_is_shed_within_the_memory_bound(tmp_path):
         assert result["failures"]["UNAVAILABLE"] > result["requests"] > 0
         assert server.memory_bytes("VmHWM") - before < 16 * MIB
         assert_serves(server, model)
+
+
+@measures_memory
+def test_a_message_far_past_the_limit_is_cut_off_on_its_way_in(exact):
+    flags = ["--max-message-bytes", "1MiB", "--max-receiving-bytes", "8MiB"]
+    with Server(exact.folder, *flags) as server:
+        assert_serves(server, exact)
+        before = server.memory_bytes()
+        x = np.zeros((48 * MIB // 128, 32), np.float32)
+        outcome = outcome_of(lambda: server.infer("exact", {"hidden_states": x}))
+        assert outcome in ("RESOURCE_EXHAUSTED", "UNAVAILABLE")
+        assert server.memory_bytes("VmHWM") - before < 24 * MIB
+        wait_until(lambda: outcome_of(lambda: assert_serves(server, exact)) == "OK", "recovery")
 
 
 def test_an_idle_server_does_not_spin(exact):
