@@ -3,12 +3,14 @@
 #include <oneapi/tbb/blocked_range.h>
 #include <oneapi/tbb/parallel_for.h>
 #include <oneapi/tbb/partitioner.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <memory>
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
@@ -165,6 +167,21 @@ std::byte* PlaceOf(const WeightRun& run, HostMatrix& result) {
   return &result.data[(run.row * result.columns + run.column) * ElementBytes(result.dtype)];
 }
 
+// Faulting in small pages, on one thread, would be a quarter of the time that a model takes to
+// load.
+std::vector<std::byte> ZerosOnHugePages(size_t size) {
+  constexpr size_t kHugePage = size_t{2} << 20;
+  std::vector<std::byte> bytes;
+  bytes.reserve(size);
+  void* first = bytes.data();
+  size_t rest = size;
+  if (std::align(kHugePage, kHugePage, first, rest) != nullptr) {
+    madvise(first, rest / kHugePage * kHugePage, MADV_HUGEPAGE);  // only a hint
+  }
+  bytes.resize(size);
+  return bytes;
+}
+
 // The file is read twice, for the amaxes and then for the codes, so that no wide copy is kept.
 absl::Status QuantizeMatrix(const StoredMatrix& matrix, ScaleBlock block, HostMatrix& result) {
   std::vector<std::atomic<float>> amaxes(CeilDiv(matrix.rows, block.rows) *
@@ -199,7 +216,7 @@ absl::Status QuantizeMatrix(const StoredMatrix& matrix, ScaleBlock block, HostMa
 
 absl::StatusOr<HostMatrix> ReadMatrix(const StoredMatrix& matrix, DType storage, ScaleBlock block) {
   HostMatrix result = {.dtype = storage, .rows = matrix.rows, .columns = matrix.columns};
-  result.data.resize(matrix.tensor.elements * ElementBytes(storage));
+  result.data = ZerosOnHugePages(matrix.tensor.elements * ElementBytes(storage));
   if (storage == matrix.tensor.type->dtype) {
     result.scales = matrix.grid.scales;
     block = matrix.grid.block;
