@@ -27,5 +27,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   fp8serve_cpu_kernels(avx2 SOURCES ${simd_sources} OPTIONS ${avx2} -mtune=skylake)
   fp8serve_cpu_kernels(avx512 SOURCES ${simd_sources} OPTIONS ${avx512})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  fp8serve_cpu_kernels(neon SOURCES ${simd_sources} OPTIONS -DHWY_COMPILE_ONLY_STATIC)
+  # Highway 1.0.3 inlines only into code that may use AES. None does, so any ARMv8 runs this.
+  fp8serve_cpu_kernels(neon SOURCES ${simd_sources}
+    OPTIONS -march=armv8-a+crypto -DHWY_COMPILE_ONLY_STATIC)
 endif()

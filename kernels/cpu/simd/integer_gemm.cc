@@ -43,7 +43,8 @@ class IntegerDecoder {
   // The outputs come in groups of four, alternately in the two vectors.
   HWY_INLINE void Decode(const uint8_t* from, Pairs& even_groups, Pairs& odd_groups) const {
     const auto codes = hn::LoadU(kCodes, from);
-    const auto shifted = hn::BitCast(kCodes, hn::ShiftRight<4>(hn::BitCast(kWords, codes)));
+    // A shift by 4, on the multipliers: on Zen, shifts compete with the shuffles below.
+    const auto shifted = hn::BitCast(kCodes, hn::MulHigh(hn::BitCast(kWords, codes), sixteenth_));
     const auto high_bits = hn::And(shifted, nibble_);
     const auto factors = hn::TableLookupBytes(factors_, hn::And(codes, nibble_));
     const auto lows = hn::TableLookupBytes(power_lows_, high_bits);
@@ -75,6 +76,7 @@ class IntegerDecoder {
   const Codes factors_ = hn::LoadDup128(kCodes, kFactors);
   const Codes power_lows_ = hn::LoadDup128(kCodes, kPowerLows);
   const Codes power_highs_ = hn::LoadDup128(kCodes, kPowerHighs);
+  const hn::Vec<decltype(kWords)> sixteenth_ = hn::Set(kWords, 0x1000);
   const Codes nibble_ = hn::Set(kCodes, 0x0F);
   const Codes tie_breaker_ = hn::Set(kCodes, 1);
 };
@@ -139,6 +141,7 @@ HWY_NOINLINE void MultiplyPackedIntegers(const Tile tile) {
 template <int kRows, bool kVnni>
 HWY_NOINLINE void MultiplyDecodedIntegers(const Tile tile) {
   constexpr int kPasses = kTileVectors / kIntegerTileVectors;
+  constexpr int kSteps = kWideRegisterFile ? 1 : 4;  // of two inputs, in a turn of the loop
   const std::byte* upcoming = tile.upcoming;
   for (int first = 0; first < kTileVectors; first += kIntegerTileVectors) {
     const auto* x = static_cast<const int16_t*>(tile.values);
@@ -147,7 +150,7 @@ HWY_NOINLINE void MultiplyDecodedIntegers(const Tile tile) {
     IntegerSums<kRows, kIntegerTileVectors> sums;
     do {
       FP8SERVE_UNROLL
-      for (int step = 0; step < 2 * kPasses; ++step) {
+      for (int step = 0; step < kSteps; ++step) {
         if (step % kPasses == 0) {
           PrefetchToL2(upcoming);
           upcoming += kCacheLine;
