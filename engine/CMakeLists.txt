@@ -29,6 +29,7 @@ fp8serve_library(fp8serve_engine
     scaling/amax_manager.cc
     scaling/model_scaling.cc
     scaling/persistent_scaling.cc
+    scaling/spike_warnings.cc
     scaling/state_file.cc
   PUBLIC fp8serve_kernels fp8serve_loading
   PRIVATE PkgConfig::XXHASH)

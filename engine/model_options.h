@@ -43,6 +43,9 @@ constexpr const char* RecipeName(Recipe recipe) {
   return "unknown";
 }
 
+// With more headroom, most activations would be cast to subnormals or zero.
+inline constexpr int32_t kMaxMargin = 12;
+
 enum class OnSaturation { kCount, kError };
 
 struct ScalingOptions {

@@ -135,6 +135,7 @@ struct EmbeddingSpec {
   float multiplier = 1.0F;  // of words, not of inputs_embeds; rounded to the compute dtype
   std::optional<MatrixSpec> positions;
   std::optional<MatrixSpec> types;
+  bool takes_token_types = true;  // even without a table, in which case they must be 0
   std::optional<NormSpec> norm;
   // RoBERTa's rule: tokens of this id take it as their position, and the others count on from it.
   std::optional<int32_t> position_padding_id;

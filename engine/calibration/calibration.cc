@@ -15,6 +15,7 @@
 #include "engine/calibration/variants.h"
 #include "engine/loading/load_spec.h"
 #include "engine/runtime/fingerprint.h"
+#include "engine/scaling/spike_warnings.h"
 #include "engine/scaling/state_file.h"
 #include "kernels/status_macros.h"
 
@@ -29,7 +30,7 @@ float InputScaleFor(float amax, int32_t margin) {
 }
 
 absl::Status TakeScalesFromState(const CalibrationJob& job, const ModelSpec& spec,
-                                 std::vector<CalibratedMatrix>& matrices) {
+                                 Calibration& result) {
   const auto invalid = [&](const auto&... problem) {
     return absl::InvalidArgumentError(absl::StrCat(job.state_file->string(), ": ", problem...));
   };
@@ -42,7 +43,9 @@ absl::Status TakeScalesFromState(const CalibrationJob& job, const ModelSpec& spe
         "it belongs to other weights or storage dtypes; give calibrate the model and the options "
         "that the server had");
   }
-  for (CalibratedMatrix& matrix : matrices) {
+  for (std::string& spike : SpikeWarnings(stored->state))
+    result.warnings.push_back(std::move(spike));
+  for (CalibratedMatrix& matrix : result.matrices) {
     float frozen_scale = 0.0F;
     for (const DeviceScalingState& device : stored->state.devices) {
       for (const SlotState& slot : device.slots) {
@@ -71,18 +74,19 @@ class SampleCalibrator {
     std::vector<CalibratedMatrix>& matrices = result_.matrices;
     std::vector<CalibratedMatrix> exact = matrices;
     for (CalibratedMatrix& matrix : exact) matrix.dtype = ExactDType(files_, matrix.name);
-    ASSIGN_OR_RETURN(const ModelSpec exact_spec, VariantSpec(files_, exact));
+    ASSIGN_OR_RETURN(const ModelSpec exact_spec, OtherwiseExactSpec(files_, exact));
     runner_.BeginStage("ranges", 3);
     RETURN_IF_ERROR(runner_.SetReference(exact_spec));
     result_.tokens = runner_.tokens();
     RETURN_IF_ERROR(ChooseScales());
-    ASSIGN_OR_RETURN(result_.error_in_fp8, ErrorOf(matrices, Precision::kAsSent));
+    ASSIGN_OR_RETURN(result_.error_in_fp8, ErrorOf(matrices));
 
     runner_.BeginStage("matrices", std::ssize(matrices));
     for (size_t i = 0; i < matrices.size(); ++i) exact[i].input_scale = matrices[i].input_scale;
     for (size_t i = 0; i < matrices.size(); ++i) {
       const DType wide = std::exchange(exact[i].dtype, matrices[i].dtype);
-      ASSIGN_OR_RETURN(matrices[i].error, ErrorOf(exact, Precision::kFp32));
+      ASSIGN_OR_RETURN(const ModelSpec alone, OtherwiseExactSpec(files_, exact));
+      ASSIGN_OR_RETURN(matrices[i].error, runner_.Error(alone, Precision::kFp32));
       exact[i].dtype = wide;
     }
     const bool too_coarse = job_.max_error && *result_.error_in_fp8 > *job_.max_error;
@@ -99,10 +103,9 @@ class SampleCalibrator {
   }
 
  private:
-  absl::StatusOr<double> ErrorOf(const std::vector<CalibratedMatrix>& variant,
-                                 Precision precision) const {
+  absl::StatusOr<double> ErrorOf(const std::vector<CalibratedMatrix>& variant) const {
     ASSIGN_OR_RETURN(const ModelSpec spec, VariantSpec(files_, variant));
-    return runner_.Error(spec, precision);
+    return runner_.Error(spec, Precision::kAsSent);
   }
 
   absl::Status ChooseScales() {
@@ -134,7 +137,7 @@ class SampleCalibrator {
     runner_.BeginStage("search", ExpectedSearchPasses(own_errors.size()));
     ASSIGN_OR_RETURN(const std::vector<bool> kept,
                      FindMatricesToKeep(own_errors, *job_.max_error, [&](const auto& trial) {
-                       return ErrorOf(keeping(trial), Precision::kAsSent);
+                       return ErrorOf(keeping(trial));
                      }));
     result_.matrices = keeping(kept);
     return absl::OkStatus();
@@ -159,9 +162,9 @@ absl::Status CheckCalibrationJob(const CalibrationJob& job) {
   if (job.max_error && (job.samples.empty() || !(*job.max_error > 0))) {
     return absl::InvalidArgumentError("an error limit needs samples, and a value above zero");
   }
-  if (job.margin && (*job.margin < 0 || *job.margin > kMaxFreezeMargin)) {
+  if (job.margin && (*job.margin < 0 || *job.margin > kMaxMargin)) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the margin is ", *job.margin, "; expected 0 to ", kMaxFreezeMargin));
+        absl::StrCat("the margin is ", *job.margin, "; expected 0 to ", kMaxMargin));
   }
   return StagedFolder::CheckFree(job.output);
 }
@@ -194,7 +197,7 @@ absl::StatusOr<Calibration> Calibrate(const CalibrationJob& job) {
   ASSIGN_OR_RETURN(result.matrices, ListFp8Matrices(source));
   ASSIGN_OR_RETURN(const CheckpointWriter writer, CheckpointWriter::Plan(files, source));
   SampleCalibrator calibrator(job, files, result);
-  RETURN_IF_ERROR(job.state_file ? TakeScalesFromState(job, source, result.matrices)
+  RETURN_IF_ERROR(job.state_file ? TakeScalesFromState(job, source, result)
                                  : calibrator.ChooseScalesAndDTypes());
 
   ASSIGN_OR_RETURN(const std::unique_ptr<StagedFolder> folder, StagedFolder::Create(job.output));

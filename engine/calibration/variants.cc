@@ -46,6 +46,26 @@ double RoundingLoss(const HostMatrix& matrix, DType dtype) {
   return loss;
 }
 
+absl::StatusOr<ModelSpec> StaticSpec(const ModelFiles& files, ModelOptions options,
+                                     std::span<const CalibratedMatrix> matrices) {
+  std::vector<DTypeRule> rules;
+  std::map<std::string, float> input_scales;
+  for (const CalibratedMatrix& matrix : matrices) {
+    input_scales[matrix.slot] = matrix.input_scale;
+    rules.push_back({LiteralPattern(matrix.name), matrix.dtype});
+  }
+  options.dtype_rules.insert(options.dtype_rules.begin(), rules.begin(), rules.end());
+  // Any recipe that the files need no input scales for.
+  options.scaling = {.recipe = Recipe::kPerToken};
+  ASSIGN_OR_RETURN(ModelSpec spec, BuildModelSpec(files, options));
+  spec.recipe = Recipe::kStatic;
+  spec.token_amax_bound = kFloatMax;
+  ForEachProjection(spec, [&](int32_t /*layer*/, const std::string& slot, auto& projection) {
+    projection.input_scale = input_scales[slot];
+  });
+  return spec;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<CalibratedMatrix>> ListFp8Matrices(const ModelSpec& spec) {
@@ -73,23 +93,15 @@ absl::StatusOr<std::vector<CalibratedMatrix>> ListFp8Matrices(const ModelSpec& s
 
 absl::StatusOr<ModelSpec> VariantSpec(const ModelFiles& files,
                                       std::span<const CalibratedMatrix> matrices) {
+  return StaticSpec(files, files.options, matrices);
+}
+
+absl::StatusOr<ModelSpec> OtherwiseExactSpec(const ModelFiles& files,
+                                             std::span<const CalibratedMatrix> matrices) {
   ModelOptions options = files.options;
-  std::vector<DTypeRule> rules;
-  std::map<std::string, float> input_scales;
-  for (const CalibratedMatrix& matrix : matrices) {
-    input_scales[matrix.slot] = matrix.input_scale;
-    if (!IsFp8(matrix.dtype)) rules.push_back({LiteralPattern(matrix.name), matrix.dtype});
-  }
-  options.dtype_rules.insert(options.dtype_rules.begin(), rules.begin(), rules.end());
-  // Any recipe that the files need no input scales for.
-  options.scaling = {.recipe = Recipe::kPerToken};
-  ASSIGN_OR_RETURN(ModelSpec spec, BuildModelSpec(files, options));
-  spec.recipe = Recipe::kStatic;
-  spec.token_amax_bound = kFloatMax;
-  ForEachProjection(spec, [&](int32_t /*layer*/, const std::string& slot, auto& projection) {
-    projection.input_scale = input_scales[slot];
-  });
-  return spec;
+  options.dtype = options.linear_dtype = std::nullopt;
+  for (DTypeRule& rule : options.dtype_rules) rule.dtype = DType::kFp32;
+  return StaticSpec(files, std::move(options), matrices);
 }
 
 DType ExactDType(const ModelFiles& files, const std::string& name) {

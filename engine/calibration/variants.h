@@ -19,6 +19,10 @@ absl::StatusOr<std::vector<CalibratedMatrix>> ListFp8Matrices(const ModelSpec& s
 absl::StatusOr<ModelSpec> VariantSpec(const ModelFiles& files,
                                       std::span<const CalibratedMatrix> matrices);
 
+// The same, but none of the model's options narrows any other tensor.
+absl::StatusOr<ModelSpec> OtherwiseExactSpec(const ModelFiles& files,
+                                             std::span<const CalibratedMatrix> matrices);
+
 // The dtype that holds a matrix as its file does: FP32 if that is FP8.
 DType ExactDType(const ModelFiles& files, const std::string& name);
 

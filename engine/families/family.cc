@@ -104,6 +104,7 @@ Family Gpt2Family() {
   family.classifier = {.pooling = PoolMode::kLast, .output = "score"};
   family.unserved = {"lm_head."};
   family.transposed_weights = true;
+  family.types_are_words = true;
   family.causal = true;
   return family;
 }

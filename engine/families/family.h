@@ -80,6 +80,7 @@ struct Family {
   bool zero_centered_gamma = false;
   Biases biases = Biases::kAll;     // unless attention_bias or mlp_bias is read
   bool transposed_weights = false;  // Conv1D
+  bool types_are_words = false;     // transformers looks token types up in the word table
   bool causal = false;
   bool rotary = false;
   bool positions_follow_padding = false;

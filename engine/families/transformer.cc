@@ -46,6 +46,7 @@ class TransformerBinder {
       embedding.positions = Table(names.positions, model_.max_positions);
     }
     if (!names.types.empty()) embedding.types = Table(names.types, model_.token_types);
+    embedding.takes_token_types = !family_.types_are_words;
     embedding.norm = Norm(prefix_, names.embedding_norm, model_.hidden_size);
     embedding.position_padding_id = model_.position_padding_id;
     return embedding;

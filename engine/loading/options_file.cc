@@ -12,8 +12,6 @@ namespace {
 constexpr std::string_view kScalingKeys[] = {
     "recipe", "amax_history_len", "amax_compute_algo", "margin", "guard", "on_saturation"};
 constexpr int64_t kMaxHistoryLength = 65536;
-// With more, even the amax would be cast to zero.
-constexpr int64_t kMaxMargin = 17;
 
 DTypeChoice ReadDTypeChoice(const Config& config, std::string_view key) {
   const std::string name = config.Text(key, kRequired);

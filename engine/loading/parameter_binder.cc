@@ -216,6 +216,13 @@ absl::Status ParameterBinder::ResolveRecipe(ModelSpec& spec) const {
                             : pools           ? Recipe::kPerToken
                                               : Recipe::kDelayed;
   spec.recipe = spec.options.scaling.recipe.value_or(dialect_.recipe.value_or(undeclared));
+  const ScalingOptions& scaling = spec.options.scaling;
+  if (spec.recipe == Recipe::kDelayed && !scaling.guard &&
+      scaling.on_saturation == OnSaturation::kError) {
+    spec.warnings.emplace_back(
+        "with no guard and on_saturation `error`, a scale can never widen, since refused requests "
+        "enter no history; set a margin, and send the largest activations first");
+  }
   spec.token_amax_bound = dialect_.token_amax_bound;
   if (spec.recipe != Recipe::kStatic || first_without_input_scale_.empty()) return absl::OkStatus();
   return checkpoint_.Find(first_without_input_scale_)

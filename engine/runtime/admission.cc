@@ -40,7 +40,7 @@ absl::StatusOr<NamedInputs> NameInputs(const ModelTraits& traits, const Request&
     const InputTensor** place = &inputs.main;
     if (tensor.name == "attention_mask") {
       place = &inputs.attention_mask;
-    } else if (tensor.name == "token_type_ids" && embeds) {
+    } else if (tensor.name == "token_type_ids" && traits.takes_token_types) {
       place = &inputs.token_type_ids;
     } else if (tensor.name == "position_ids" && traits.attends) {
       place = &inputs.position_ids;
@@ -51,7 +51,7 @@ absl::StatusOr<NamedInputs> NameInputs(const ModelTraits& traits, const Request&
     } else if (tensor.name != "hidden_states") {
       return InvalidRequest("unknown input ", QuoteClientText(tensor.name), "; expected ",
                             main_names, ", and optionally attention_mask",
-                            embeds ? ", token_type_ids" : "",
+                            traits.takes_token_types ? ", token_type_ids" : "",
                             traits.attends ? ", position_ids" : "");
     }
     if (*place != nullptr) {

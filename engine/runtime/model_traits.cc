@@ -14,6 +14,7 @@ ModelTraits::ModelTraits(const ModelSpec& spec)
   const EmbeddingSpec& embedding = *spec.embedding;
   vocabulary = embedding.words.rows;
   token_types = embedding.types ? embedding.types->rows : 0;
+  takes_token_types = embedding.takes_token_types;
   position_padding_id = embedding.position_padding_id;
   default_dtype = IsFp8(embedding.words.dtype) ? DType::kBf16 : embedding.words.dtype;
   if (embedding.positions && (max_positions == 0 || embedding.positions->rows < max_positions)) {

@@ -27,6 +27,7 @@ struct ModelTraits {
   int64_t max_positions = 0;  // 0: no limit
   int64_t vocabulary = 0;     // 0: no embedding table
   int64_t token_types = 0;
+  bool takes_token_types = false;
   std::optional<int32_t> position_padding_id;
   DType default_dtype = DType::kFp32;
   int64_t embedding_size = 0;  // 0: no such output

@@ -72,9 +72,9 @@ absl::Status ModelScaling::Restore(const ScalingState& state) {
 }
 
 absl::Status ModelScaling::Freeze(int32_t margin) {
-  if (margin < 0 || margin > kMaxFreezeMargin) {
+  if (margin < 0 || margin > kMaxMargin) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the margin is ", margin, "; expected 0 to ", kMaxFreezeMargin));
+        absl::StrCat("the margin is ", margin, "; expected 0 to ", kMaxMargin));
   }
   if (recipe_ != Recipe::kDelayed) {
     return absl::FailedPreconditionError(

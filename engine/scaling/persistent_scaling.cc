@@ -1,7 +1,9 @@
 #include "engine/scaling/persistent_scaling.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
+#include <vector>
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
@@ -22,6 +24,15 @@ std::string ScalingOptionsLine(const ModelDescription& model) {
                          RecipeName(model.recipe), options.amax_history_len,
                          options.amax_compute_algo == AmaxAlgorithm::kMax ? "max" : "most_recent",
                          options.margin, options.guard ? "true" : "false");
+}
+
+// Of a state that is frozen, and so has the same scales on each device.
+bool HaveSameFrozenScales(const ScalingState& frozen, const ScalingState& other) {
+  const std::vector<SlotState>& ours = frozen.devices.front().slots;
+  const std::vector<SlotState>& theirs = other.devices.front().slots;
+  return other.frozen &&
+         std::equal(ours.begin(), ours.end(), theirs.begin(), theirs.end(),
+                    [](const SlotState& a, const SlotState& b) { return a.scale == b.scale; });
 }
 
 absl::StatusOr<std::filesystem::path> SetAside(const std::filesystem::path& path) {
@@ -91,17 +102,23 @@ absl::Status PersistentScaling::Load() {
 
 absl::Status PersistentScaling::Save() {
   absl::MutexLock lock(&mutex_);
-  return SaveLocked();
+  const ScalingState state = State();
+  if (state == saved_) return absl::OkStatus();
+  const absl::StatusOr<StoredScaling> on_disk = ReadStateFile(path_);
+  if (on_disk.ok() && on_disk->state.frozen && !HaveSameFrozenScales(on_disk->state, state)) {
+    saved_ = state;
+    return absl::AbortedError(path_.string() +
+                              " has frozen scales from another server, and is left as it is; "
+                              "reload the model to take them");
+  }
+  return Write(state);
 }
 
-absl::Status PersistentScaling::SaveLocked() {
-  ScalingState state = State();
-  // Frozen scales whose file has gone must not be taken for saved.
-  if (state == saved_ && (!state.frozen || PathExists(path_))) return absl::OkStatus();
+absl::Status PersistentScaling::Write(const ScalingState& state) {
   const std::string text = EncodeStateFile({fingerprint_, options_, state});
   const std::string_view pieces[] = {text};
   RETURN_IF_ERROR(ReplaceFile(path_, pieces));
-  saved_ = std::move(state);
+  saved_ = state;
   return absl::OkStatus();
 }
 
@@ -109,7 +126,7 @@ absl::Status PersistentScaling::Change(const std::function<absl::Status()>& chan
   absl::MutexLock lock(&mutex_);
   const ScalingState before = State();
   RETURN_IF_ERROR(change());
-  const absl::Status saved = SaveLocked();
+  const absl::Status saved = Write(State());
   if (saved.ok()) return saved;
   RETURN_IF_ERROR(control_.Restore(before));
   return absl::InternalError(absl::StrCat(saved.message(), "; the scales are unchanged"));

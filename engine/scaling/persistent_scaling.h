@@ -22,7 +22,7 @@ class PersistentScaling final : public ScalingControl {
       std::filesystem::path path, Model& model,
       const std::function<void(const std::string&)>& warn);
 
-  // Writes the state if it differs from the file's.
+  // Writes the state if it has changed, but never over other frozen scales than its own.
   absl::Status Save();
 
   ScalingState State() const override { return control_.State(); }
@@ -36,7 +36,7 @@ class PersistentScaling final : public ScalingControl {
   PersistentScaling(std::filesystem::path path, Model& model);
 
   absl::Status Load();
-  absl::Status SaveLocked() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Write(const ScalingState& state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status Change(const std::function<absl::Status()>& change);
 
   const std::filesystem::path path_;

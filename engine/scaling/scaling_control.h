@@ -9,7 +9,6 @@
 namespace fp8serve {
 
 inline constexpr int32_t kDefaultFreezeMargin = 1;
-inline constexpr int32_t kMaxFreezeMargin = 16;
 
 struct SlotState {
   std::string name;            // "layers.0.fc1_input"

@@ -73,7 +73,7 @@ class CalibrateCommand final : public Command {
                 "Keep matrices in 16 bits until the relative error is at most this")
         .default_text.clear();
     flags
-        .Integer("--margin", margin_, 0, kMaxFreezeMargin,
+        .Integer("--margin", margin_, 0, kMaxMargin,
                  "Leave room for 2^margin times the largest amax")
         .default_text = absl::StrCat(kDefaultFreezeMargin);
     flags.Switch("--json", json_, "Print JSON");

@@ -17,6 +17,7 @@
 #include "server/cli/requests.h"
 #include "server/cli/text_table.h"
 #include "server/rpc/services.h"
+#include "server/support/log.h"
 #include "server/support/text.h"
 
 namespace fp8serve {
@@ -82,7 +83,7 @@ class ScalesCommand final : public Command {
     flags.Choice("ACTION", {"show", "freeze", "unfreeze", "reset"}, action_,
                  "show, freeze, unfreeze (follow the histories again) or reset (empty them too)");
     flags
-        .Integer("--margin", margin_, 0, kMaxFreezeMargin,
+        .Integer("--margin", margin_, 0, kMaxMargin,
                  "For freeze: leave room for 2^margin times the largest amax")
         .default_text = absl::StrCat(kDefaultFreezeMargin);
     flags.Switch("--json", json_, "Print JSON");
@@ -122,6 +123,7 @@ class ScalesCommand final : public Command {
     request.set_name(model_);
     v1::Scales scales;
     RETURN_IF_ERROR(FromServer(client_->Call(ScalingPath(method), request, scales), connection_));
+    for (const std::string& warning : scales.warnings()) Log(LogLevel::kWarning, warning);
     const bool redraws = watch_ && isatty(STDOUT_FILENO) != 0;
     Print(json_ ? ScalesJson(scales) : (redraws ? kClearScreen : "") + ScalesText(scales));
     return absl::OkStatus();

@@ -208,9 +208,10 @@ absl::Status ModelRegistry::Install(const std::string& name, const ModelSpec& sp
   LogLoaded(name, model->description(), Now() - start);
 
   std::unique_ptr<PersistentScaling> stored;
+  if (const absl::StatusOr<ModelHandle> old = Find(name); old.ok()) {
+    RETURN_IF_ERROR(HandOverScaling(**old, *model));
+  }
   if (state_ != nullptr) {
-    // A reload carries on from the state of the model that it replaces.
-    if (const absl::StatusOr<ModelHandle> old = Find(name); old.ok()) SaveScaling(**old);
     ASSIGN_OR_RETURN(stored, state_->Attach(name, *model));
   }
 

@@ -49,4 +49,19 @@ void SaveScaling(ServedModel& model) {
   }
 }
 
+absl::Status HandOverScaling(ServedModel& old, Model& next) {
+  SaveScaling(old);
+  if (old.stored_scaling() != nullptr || old.scaling() == nullptr || !old.scaling()->frozen()) {
+    return absl::OkStatus();
+  }
+  if (next.description().fingerprint == old.model().description().fingerprint &&
+      next.description().recipe == Recipe::kDelayed) {
+    return next.scaling()->Restore(old.scaling()->State());
+  }
+  Log(LogLevel::kWarning,
+      "the scales are no longer frozen, since the weights or the recipe changed",
+      {{"model", old.name()}});
+  return absl::OkStatus();
+}
+
 }  // namespace fp8serve

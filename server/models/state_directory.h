@@ -42,4 +42,8 @@ class StateDirectory {
 // Does nothing for a model that has no state file. A failure is logged: serving goes on.
 void SaveScaling(ServedModel& model);
 
+// For a reload, before Attach: saves the old model's state, and gives the next its frozen scales if
+// the weights are the same.
+absl::Status HandOverScaling(ServedModel& old, Model& next);
+
 }  // namespace fp8serve

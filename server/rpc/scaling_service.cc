@@ -1,5 +1,6 @@
 #include <string>
 
+#include "engine/scaling/spike_warnings.h"
 #include "proto/fp8serve.pb.h"
 #include "server/rpc/services.h"
 #include "server/support/log.h"
@@ -33,6 +34,15 @@ void DescribeScales(ServedModel& served, v1::Scales& scales) {
   }
 }
 
+absl::Status FreezeAsAsked(const v1::FreezeScalesRequest& request, ScalingControl& control,
+                           v1::Scales& reply) {
+  const ScalingState state = control.State();
+  // A call that is repeated must not move the scales, but does make sure that they are stored.
+  if (state.frozen && !request.has_margin()) return control.Restore(state);
+  for (const std::string& warning : SpikeWarnings(state)) reply.add_warnings(warning);
+  return control.Freeze(request.has_margin() ? request.margin() : kDefaultFreezeMargin);
+}
+
 // On the slow thread, since a change waits for running steps and for the disk. That also keeps it
 // from overlapping a reload, which hands the state file to the next model.
 template <class ChangeRequest, class Change>
@@ -45,8 +55,11 @@ Route ScalingChangeRoute(ModelRegistry& registry, const char* method, const char
         if (served->scaling() == nullptr) {
           return absl::FailedPreconditionError("the model casts no activation to FP8");
         }
-        RETURN_IF_ERROR(change(request, *served->scaling()));
+        RETURN_IF_ERROR(change(request, *served->scaling(), scales));
         Log(LogLevel::kInfo, event, {{"model", served->name()}});
+        for (const std::string& warning : scales.warnings()) {
+          Log(LogLevel::kWarning, warning, {{"model", served->name()}});
+        }
         DescribeScales(*served, scales);
         return absl::OkStatus();
       },
@@ -62,17 +75,14 @@ void AddScalingRoutes(ModelRegistry& registry, Routes& routes) {
         DescribeScales(*served, scales);
         return absl::OkStatus();
       }));
-  routes.push_back(ScalingChangeRoute<v1::FreezeScalesRequest>(
-      registry, "FreezeScales", "froze the scales",
-      [](const auto& request, ScalingControl& control) {
-        return control.Freeze(request.has_margin() ? request.margin() : kDefaultFreezeMargin);
-      }));
+  routes.push_back(ScalingChangeRoute<v1::FreezeScalesRequest>(registry, "FreezeScales",
+                                                               "froze the scales", FreezeAsAsked));
   routes.push_back(ScalingChangeRoute<v1::UnfreezeScalesRequest>(
       registry, "UnfreezeScales", "unfroze the scales",
-      [](const auto&, ScalingControl& control) { return control.Unfreeze(); }));
+      [](const auto&, ScalingControl& control, auto&) { return control.Unfreeze(); }));
   routes.push_back(ScalingChangeRoute<v1::ResetScalesRequest>(
       registry, "ResetScales", "reset the scales",
-      [](const auto&, ScalingControl& control) { return control.Reset(); }));
+      [](const auto&, ScalingControl& control, auto&) { return control.Reset(); }));
 }
 
 }  // namespace fp8serve

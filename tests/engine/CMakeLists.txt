@@ -12,4 +12,6 @@ fp8serve_test_executable(engine_test
     scaling_test.cc
     state_file_test.cc
   LIBRARIES fp8serve_calibration fp8serve_engine_test_support)
+target_compile_definitions(engine_test PRIVATE
+  FP8SERVE_FAMILY_FIXTURES="${PROJECT_SOURCE_DIR}/tests/families/fixtures")
 fp8serve_add_device_test(engine_test EMULATED_ARCHITECTURES 80 90)

@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "engine/loading/load_spec.h"
 #include "tests/engine/test_block.h"
 #include "tests/engine/test_encoder.h"
 #include "tests/engine/test_request.h"
@@ -92,6 +93,17 @@ TEST_F(AdmissionTest, ValuesOutOfRangeAreLocated) {
   EXPECT_TRUE(EncoderRefuses(Adding("position_ids", {2, 2}, {0, 48, 0, 1}), {"0 to 47"}));
   EXPECT_TRUE(EncoderRefuses(Adding("input_ids", {1, 49}, std::vector<int64_t>(49)), {"most 48"}));
   EXPECT_TRUE(EncoderRefuses(Adding("attention_mask", {2, 2}, {1, 1, 0, 0}), {"sequence 1"}));
+}
+
+TEST_F(AdmissionTest, TokenTypesThatWouldBeDroppedAreRefused) {
+  for (const auto& [family, type] : {std::pair{"gpt2", 0}, {"gpt2", 1}, {"llama", 1}}) {
+    const auto spec = LoadModelSpec(std::filesystem::path(FP8SERVE_FAMILY_FIXTURES) / family, {});
+    TestRequest request;
+    request.AddIntegers("input_ids", {1, 1}, {2}).AddIntegers("token_type_ids", {1, 1}, {type});
+    const auto model = ValueOf(Model::Load(ValueOf(spec), {&device_, 1}, {.step_tokens = 16}));
+    EXPECT_TRUE(
+        FailsWith(model->Admit(request), absl::StatusCode::kInvalidArgument, {"token_type_ids"}));
+  }
 }
 
 TEST_F(AdmissionTest, AModelWithAHeadDefaultsToPerTokenScalesAndLogits) {

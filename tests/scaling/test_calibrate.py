@@ -242,3 +242,14 @@ def test_an_interruption_leaves_nothing(tmp_path):
         assert "interrupted" in process.stderr.read()
     assert process.returncode == 1
     assert sorted(tmp_path.iterdir()) == [model.folder, sample]
+
+
+@pytest.mark.parametrize(
+    "narrowing", ["--dtype=bf16", "--dtype-rules=.*fc1_weight=bf16", "--dtype-rules=.*bias=bf16"]
+)
+def test_what_the_options_narrow_counts_towards_the_error(tmp_path, narrowing):
+    model = write_mlp_model(tmp_path / "m")
+    x = model.random_input(16)
+    sample = ("--input", save_sample(tmp_path / "x.safetensors", hidden_states=x))
+    result = calibrate(model.folder, tmp_path / "out", *sample, narrowing, "--max-error", 0.01)
+    assert served_error(tmp_path / "out", model, x) == pytest.approx(result["error"], rel=1e-2)

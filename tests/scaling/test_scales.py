@@ -7,8 +7,8 @@ import subprocess
 import numpy as np
 import pytest
 from mlp_models import write_mlp_model
-from scaling_helpers import output_of, scales
-from serving import BINARY, Server, run_cli
+from scaling_helpers import change_tensor, output_of, scales
+from serving import BINARY, Server, run_cli, wait_until
 
 
 @pytest.fixture
@@ -104,3 +104,32 @@ def test_watch_follows_traffic_until_interrupted(model):
             next(histories)
             watch.send_signal(signal.SIGINT)
             assert watch.wait() == 0
+
+
+def test_a_repeated_freeze_and_a_reload_keep_frozen_scales(model):
+    with Server(model.folder, "--model-control-mode=explicit") as server:
+        output_of(server, model.random_input(4))
+        frozen = scales(server, "freeze")["slots"][0]["scale"]
+        output_of(server, spike(model))
+        assert scales(server, "freeze")["slots"][0]["scale"] == frozen
+        server.client.load_model("m")
+        assert scales(server)["slots"][0]["scale"] == frozen
+        assert scales(server, "freeze", "--margin=1")["slots"][0]["scale"] < frozen
+
+        write_mlp_model(model.folder, seed=1)
+        server.client.load_model("m")
+        assert not scales(server)["frozen"]
+        wait_until(lambda: "no longer frozen" in "".join(server.log), "the warning")
+
+
+def test_fixing_scales_warns_of_a_spike_in_a_history(model, tmp_path):
+    change_tensor(model.folder, "layers.0.layer_norm_bias", np.zeros_like)
+    with Server(model.folder, "--state-dir", tmp_path) as server:
+        freeze = ("scales", "m", "freeze", "--margin=1", "--server", server.address)
+        for _ in range(3):
+            output_of(server, 1e-5 * model.random_input(4))
+        assert "stray" not in run_cli(*freeze).stderr
+        output_of(server, spike(model))
+        assert "layers.0.fc1_input" in run_cli(*freeze).stderr
+    state = ("--scales-from", tmp_path / "m.scales")
+    assert "stray" in run_cli("calibrate", model.folder, *state, "--output", tmp_path / "c").stderr

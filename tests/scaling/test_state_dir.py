@@ -167,3 +167,14 @@ def test_a_state_dir_that_cannot_be_used_stops_start_up(model, state):
     state.parent.write_text("a file")
     failure = run_cli("serve", model.folder, "--state-dir", state.parent, *ports, expect=1)
     assert "--state-dir" in failure.stderr
+
+
+def test_a_server_never_saves_over_the_frozen_scales_of_another(model, state):
+    with serve(model, state) as first:
+        with serve(model, state) as second:
+            warm_up(first, model)
+            warm_up(second, model)
+            frozen = scales(first, "freeze")
+        assert "another server" in second.events("cannot save the scaling state")[0]["reason"]
+    with serve(model, state) as server:
+        assert stored_part(scales(server)) == stored_part(frozen)
