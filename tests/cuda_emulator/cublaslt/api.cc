@@ -129,6 +129,18 @@ Refusal CheckPointers(const GemmCall& call) {
   return {};
 }
 
+// Against the manual, CUDA 13.0 needs this alignment of scalar scales too. The heuristic does not
+// see the mistake, and it fails the device here, or a caller's fallback route would hide it.
+Refusal CheckScaleAlignment(const GemmProblem& problem) {
+  for (const void* scale : {problem.a.scale, problem.b.scale, problem.c.scale, problem.d.scale}) {
+    if (AlignmentOf(scale) >= 16) continue;
+    TheMachine().sticky_errors[CurrentDevice()] = cudaErrorMisalignedAddress;
+    return {CUBLAS_STATUS_NOT_SUPPORTED,
+            absl::StrFormat("the scale at %p is not aligned to 16 bytes", scale)};
+  }
+  return {};
+}
+
 Refusal ReadScalars(const void* alpha, const void* beta, GemmCall& call) {
   if (alpha == nullptr || beta == nullptr) return {CUBLAS_STATUS_INVALID_VALUE, "a null scalar"};
   if (call.problem.scalars_on_device) {
@@ -247,6 +259,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     }
     if (!refusal) refusal = ReadScalars(alpha, beta, call);
     if (!refusal) refusal = CheckPointers(call);
+    if (!refusal) refusal = CheckScaleAlignment(call.problem);
     if (refusal) {
       ReportViolation("cublasLtMatmul: " + refusal.reason);
       return refusal.status;

@@ -188,11 +188,6 @@ Refusal CheckScales(const GemmProblem& problem, int architecture) {
     if (!takes_scale && (operand->scale != nullptr || operand->scale_mode != kScalar)) {
       return Invalid("a tensor that is not FP8 has a scale");
     }
-    // Against the manual, CUDA 13.0 needs this of scalar scales too.
-    if (reinterpret_cast<uintptr_t>(operand->scale) % 16 != 0) {
-      return Unsupported(
-          absl::StrFormat("the scale at %p is not aligned to 16 bytes", operand->scale));
-    }
   }
   const bool fp8_output = IsFp8Type(problem.d.layout.type);
   if (problem.amax != nullptr && !fp8_output) return Invalid("an amax needs an FP8 D");

@@ -192,10 +192,21 @@ void SpoilWorkspace(GemmMemory& memory, const GemmCall& call) {
   }
 }
 
+// On sm_100, algorithm 66 is wrong beside any other user of tensor memory. To the race detector
+// it writes that memory, and other products read it.
+Outcome UseTensorMemory(const GemmAlgorithm& algorithm, int device) {
+  static Cell tensor_memory[kMostDevices];
+  if (TheMachine().architecture.number != 100) return {};
+  const Access access = algorithm.id == kFlawedAlgorithm ? Access::kWrite : Access::kRead;
+  return DescribeHazard(TheRaceDetector().Record<1>(tensor_memory, device, 1, access, 0),
+                        "the use of tensor memory by cuBLASLt's algorithm 66");
+}
+
 }  // namespace
 
 Outcome RunGemm(const GemmCall& call, int device) {
   ++TheMachine().counters.gemms;
+  if (Outcome shared = UseTensorMemory(call.algorithm, device); !shared.ok()) return shared;
   const GemmProblem& problem = call.problem;
   const int64_t m = problem.m;
   GemmMemory memory(device);

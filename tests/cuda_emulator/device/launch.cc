@@ -100,14 +100,15 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
                                                                    int threads, size_t shared_bytes,
                                                                    unsigned /*flags*/) {
   return DeviceCall([&] {
-    constexpr size_t kMostResidentBlocks = 16;
     if (threads <= 0) return Refuse(cudaErrorInvalidValue, "the occupancy of an empty block");
     const Architecture& architecture = TheMachine().architecture;
     const bool runs = static_cast<size_t>(threads) <= MostThreadsOf(kernel) &&
                       shared_bytes <= MostDynamicSharedBytes(kernel);
     const size_t by_threads = architecture.multiprocessor_threads / threads;
     const size_t by_memory = architecture.block_shared_bytes / std::max<size_t>(shared_bytes, 1);
-    *blocks = runs ? std::min({by_threads, by_memory, kMostResidentBlocks}) : 0;
+    *blocks =
+        runs ? std::min<size_t>(std::min(by_threads, by_memory), architecture.multiprocessor_blocks)
+             : 0;
     return cudaSuccess;
   });
 }

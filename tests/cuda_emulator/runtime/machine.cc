@@ -12,13 +12,13 @@
 namespace fp8serve::emulator {
 namespace {
 
-// Only sm_90 has the multiprocessors of a real GPU. The others have so few that small tests reach
-// the loops by which a grid strides over its work.
-constexpr Architecture kArchitectures[] = {{80, 4, 2048, 163 << 10},
-                                           {89, 2, 1536, 99 << 10},
-                                           {90, 132, 2048, kMostSharedBytes},
-                                           {100, 16, 2048, kMostSharedBytes},
-                                           {120, 1, 1536, 99 << 10}};
+// Only sm_90 has the multiprocessors of a real GPU. The others have so few, and so small, that
+// small tests reach the loops by which a grid strides over its work.
+constexpr Architecture kArchitectures[] = {{80, 4, 2, 2048, 163 << 10},
+                                           {89, 2, 1, 1536, 99 << 10},
+                                           {90, 132, 32, 2048, kMostSharedBytes},
+                                           {100, 16, 4, 2048, kMostSharedBytes},
+                                           {120, 1, 1, 1536, 99 << 10}};
 
 constexpr std::pair<std::string_view, Fault> kFaultNames[] = {
     {"", Fault::kNone},

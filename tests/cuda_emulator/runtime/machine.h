@@ -26,6 +26,7 @@ inline constexpr int kPoisonByte = 0xFF;
 struct Architecture {
   int number;  // 90 for sm_90
   int multiprocessors;
+  int multiprocessor_blocks;
   int multiprocessor_threads;
   size_t block_shared_bytes;  // the most that a kernel can ask for
 };

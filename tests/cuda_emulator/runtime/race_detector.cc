@@ -11,9 +11,9 @@ Outcome DescribeHazard(Hazard hazard, const std::string& what) {
     case Hazard::kOtherDevice:
       return {cudaErrorIllegalAddress, what + " is in the memory of another device"};
     case Hazard::kRaceInWarp:
-      return {cudaErrorLaunchFailure, what + " races with another lane: __syncwarp is missing"};
+      return {cudaErrorLaunchFailure, what + " races with another lane: a barrier is missing"};
     case Hazard::kRaceInBlock:
-      return {cudaErrorLaunchFailure, what + " races with another warp: __syncthreads is missing"};
+      return {cudaErrorLaunchFailure, what + " races with another warp: a barrier is missing"};
     case Hazard::kRaceInGrid:
       return {cudaErrorLaunchFailure, what + " races with another block"};
     case Hazard::kRaceOfStreams:

@@ -109,9 +109,9 @@ TEST_F(KernelTest, AMissingBarrierFailsInEveryOrder) {
   for (int order = 0; order < kOrdersTried; ++order) {
     for (const int omitted : {1, 2}) {
       EXPECT_THAT(RunKernel(ExchangeAcrossWarps, {1, 64}, data, omitted),
-                  FailsWith(cudaErrorLaunchFailure, "__syncthreads is missing"));
+                  FailsWith(cudaErrorLaunchFailure, "races with another warp"));
       EXPECT_THAT(RunKernel(ExchangeWithinWarp, {1, 64}, data, omitted),
-                  FailsWith(cudaErrorLaunchFailure, "__syncwarp is missing"));
+                  FailsWith(cudaErrorLaunchFailure, "races with another lane"));
     }
     EXPECT_EQ(RunKernel(ReadThenOverwrite, {1, 64}, data, 0), cudaSuccess);
     EXPECT_THAT(RunKernel(ReadThenOverwrite, {1, 64}, data, 1),
@@ -177,7 +177,7 @@ TEST_F(KernelTest, TensorCoresRefuseMisuse) {
   EXPECT_THAT(run(kMisalignedStride), FailsWith(cudaErrorMisalignedAddress, "16 bytes"));
   EXPECT_THAT(run(kHalfAWarp), FailsWith(cudaErrorIllegalInstruction, "part of a warp"));
   EXPECT_THAT(run(kTilePerLane), FailsWith(cudaErrorIllegalInstruction, "different tiles"));
-  EXPECT_THAT(run(kNoWarpSync), FailsWith(cudaErrorLaunchFailure, "__syncwarp is missing"));
+  EXPECT_THAT(run(kNoWarpSync), FailsWith(cudaErrorLaunchFailure, "races with another lane"));
   EXPECT_THAT(RunKernel(MultiplyHalves, {1, 32}, Upload(Floats(3 * 256 - 1)), kNoFlaw),
               FailsWith(cudaErrorIllegalAddress, "out of bounds"));
 }

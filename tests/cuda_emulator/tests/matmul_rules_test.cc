@@ -89,8 +89,6 @@ TEST_F(MatmulRulesTest, RefusesWhatTheLibraryRefuses) {
       {"not FP8 has a scale", [](TestGemm& g, float* memory) { g.d.scale = memory; }},
       {"not FP8 has a scale",
        [](TestGemm& g, float* memory) { g.a.type = g.b.type = CUDA_R_16BF, g.a.scale = memory; }},
-      {"not aligned to 16", [](TestGemm& g, float* memory) { g.a.scale = memory + 1; }},
-      {"not aligned to 16", [](TestGemm& g, float* memory) { g.b.scale = memory + 2; }},
       {"needs an FP8 D", [](TestGemm& g, float* memory) { g.amax = memory; }},
       {"do not go together", [](TestGemm& g, float*) { g.a.mode = kOuterVector; }},
       {"cannot both", [](TestGemm& g, float*) { g.a.mode = g.b.mode = kBlock128; }},
@@ -144,6 +142,37 @@ TEST_F(MatmulRulesTest, PointersMustBeAsAlignedAsWasDeclared) {
   EXPECT_THAT(multiply_after_query(16, 0), FailsWith(CUBLAS_STATUS_INVALID_VALUE, "null"));
   gemm.bias = scale_ + 1;  // after the query
   EXPECT_THAT(Multiply(gemm), FailsWith(CUBLAS_STATUS_NOT_SUPPORTED, "the bias is not"));
+}
+
+TEST_F(MatmulRulesTest, AMisalignedScaleFailsTheDevice) {
+  for (const auto matrix : {&TestGemm::a, &TestGemm::b, &TestGemm::c}) {
+    TestGemm gemm = Valid();
+    (gemm.*matrix).scale = scale_ + 4;
+    EXPECT_EQ(Multiply(gemm), CUBLAS_STATUS_SUCCESS);
+    (gemm.*matrix).scale = scale_ + 2;
+    EXPECT_TRUE(IsOffered(gemm));
+    EXPECT_THAT(Multiply(gemm), FailsWith(CUBLAS_STATUS_NOT_SUPPORTED, "not aligned to 16"));
+    EXPECT_EQ(cudaDeviceSynchronize(), cudaErrorMisalignedAddress);
+    TheControl().recover();
+  }
+}
+
+TEST_F(MatmulRulesTest, Algorithm66MustRunAloneOnSm100) {
+  for (const int number : {90, 100}) {
+    TheMachine().architecture.number = number;
+    TestGemm other = Valid();
+    TestGemm flawed = Valid();
+    flawed.workspace = Allocate(1 << 20);
+    flawed.workspace_bytes = 4 << 20;
+    ASSERT_TRUE(IsOffered(flawed));
+    flawed.algorithm = offered_[0].algo;
+    other.stream = NewStream();
+    flawed.stream = NewStream();
+    ASSERT_EQ(Multiply(other), CUBLAS_STATUS_SUCCESS);
+    ASSERT_EQ(Multiply(flawed), CUBLAS_STATUS_SUCCESS);
+    EXPECT_EQ(cudaDeviceSynchronize(), number == 90 ? cudaSuccess : cudaErrorLaunchFailure);
+  }
+  EXPECT_THAT(TheControl().last_message(), HasSubstr("tensor memory"));
 }
 
 TEST_F(MatmulRulesTest, CMayBeDOnlyWithTheSameLayout) {
