@@ -39,7 +39,7 @@ class GpuStream final : public Stream {
     RETURN_IF_ERROR(staging_.Allocate());
     ASSIGN_OR_RETURN(live_rows_, gpu_.Allocate(sizeof(int32_t)));
     const cudaError_t error = LaunchStoreLiveRows(stream_.get(), device_live_rows(), 0);
-    const absl::Status status = gpu_.Check(error, "launch a kernel");
+    absl::Status status = gpu_.Check(error, "launch a kernel");
     if (error != cudaErrorNoKernelImageForDevice) return status;
     return absl::FailedPreconditionError(
         absl::StrCat("this build has no code for ", gpu_.name(),
