@@ -31,6 +31,8 @@ foreach(target fp8serve fp8serve_cuda)
   endif()
 endforeach()
 
+include(cmake/packaging.cmake)
+
 if(FP8SERVE_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -41,6 +41,22 @@ install_build_packages() {
   install_packages "${packages[@]}"
 }
 
+# Prometheus and promtool, unpacked into the cache: to install the package would start its daemon.
+unpack_prometheus() {
+  local folder="$CACHE/prometheus" package
+  if command -v promtool >/dev/null || [[ -x "$folder/usr/bin/promtool" ]]; then return; fi
+  say "unpacking Prometheus into $folder"
+  mkdir -p "$folder"
+  if ((EUID == 0)); then apt-get update -qq >&2 || true; fi
+  # Later releases than Debian 12 give promtool a package of its own.
+  for package in prometheus promtool; do
+    (cd "$folder" && apt-get download -qq "$package" && dpkg-deb -x "$package"_*.deb .) \
+      >/dev/null 2>&1 || true
+  done
+  rm -f "$folder"/*.deb
+  [[ -x "$folder/usr/bin/promtool" ]] || say "apt has no Prometheus; its tests will be skipped"
+}
+
 # python_environment NAME REQUIREMENTS...: prints the interpreter of an environment that has them.
 python_environment() {
   local folder="$CACHE/venv-$1" wanted file arguments=()

@@ -1,0 +1,76 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: fp8serve
+spec:
+  # No replicas: the autoscaler owns that field.
+  selector:
+    matchLabels: {app.kubernetes.io/name: fp8serve}
+  strategy:
+    # An update needs one spare GPU.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: fp8serve}
+    spec:
+      automountServiceAccountToken: false
+      # A Service named fp8serve-metrics, say, would set FP8SERVE_METRICS_PORT to a URL.
+      enableServiceLinks: false
+      # More than --exit-delay-secs and --exit-timeout-secs together.
+      terminationGracePeriodSeconds: 50
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app.kubernetes.io/name: fp8serve}
+      initContainers:
+        # Each replica starts from its own copy of any frozen scales that lie beside the models.
+        - name: copy-scales
+          image: fp8serve:cuda
+          command: [find, /models, -maxdepth, "1", -name, "*.scales", -exec, cp, -t, /state, "{}", +]
+          securityContext: &restricted
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+          volumeMounts: &mounts
+            - {name: models, mountPath: /models, readOnly: true}
+            - {name: state, mountPath: /state}
+      containers:
+        - name: fp8serve
+          image: fp8serve:cuda
+          args:
+            - serve
+            - --model-repository=/models
+            - --state-dir=/state
+            - --device=cuda
+            - --log-format=json
+            - --exit-delay-secs=10
+            - --exit-timeout-secs=30
+          ports:
+            - {name: grpc, containerPort: 8001}
+            - {name: metrics, containerPort: 8002}
+          # The server is live while it loads, so a large model needs no startup probe.
+          livenessProbe:
+            httpGet: {path: /livez, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 3
+            timeoutSeconds: 2
+          resources:
+            requests: {cpu: "4", memory: 16Gi, nvidia.com/gpu: 1}
+            limits: {memory: 16Gi, nvidia.com/gpu: 1}
+          securityContext: *restricted
+          volumeMounts: *mounts
+      volumes:
+        - name: models
+          persistentVolumeClaim: {claimName: fp8serve-models, readOnly: true}
+        - name: state
+          emptyDir: {}

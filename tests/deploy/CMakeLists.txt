@@ -1,0 +1,11 @@
+set(environment FP8SERVE_BUILD=${PROJECT_BINARY_DIR} FP8SERVE_SANITIZE=${FP8SERVE_SANITIZE})
+if(TARGET fp8serve_cuda_emulated)
+  list(APPEND environment FP8SERVE_EMULATOR_LIBRARY=$<TARGET_FILE:fp8serve_cuda_emulated>)
+endif()
+
+fp8serve_add_python_test(deploy PATHS . --ignore=full ENVIRONMENT ${environment})
+
+# Each of these builds the product again.
+foreach(name bare_root clone image)
+  fp8serve_add_python_test(deploy_${name} FULL PATHS full/test_${name}.py)
+endforeach()
