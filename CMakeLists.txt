@@ -12,6 +12,7 @@ set(FP8SERVE_PYTHON "" CACHE FILEPATH "A Python that has tests/requirements.txt,
 option(FP8SERVE_CUDA "Build the CUDA back end if nvcc is found" ON)
 option(FP8SERVE_WERROR "Treat compiler warnings as errors" OFF)
 set(FP8SERVE_SANITIZE "" CACHE STRING "Value of -fsanitize=, such as address,undefined or thread")
+option(FP8SERVE_FUZZ "Link the targets of tests/fuzz with libFuzzer; needs Clang" OFF)
 set(FP8SERVE_NO_UNITY "" CACHE STRING "Targets to compile file by file, for quick rebuilds")
 
 include(cmake/targets.cmake)

@@ -10,8 +10,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 if(FP8SERVE_SANITIZE)
-  add_compile_options(
-    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${FP8SERVE_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  set(sanitizer_options -fsanitize=${FP8SERVE_SANITIZE} -fno-sanitize-recover=all
+    -D_GLIBCXX_ASSERTIONS -O1 -g1 -fno-omit-frame-pointer)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizer_options}>")
   add_link_options(-fsanitize=${FP8SERVE_SANITIZE})
 endif()
 
