@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from timing import Outcome
 
@@ -55,7 +56,9 @@ def draw(chart: Chart, path: Path) -> None:
     rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     colours = ["#d9480f", "#1c7ed6", "#74c0fc", "#5c940d", "#adb5bd"]
     figure = Figure(figsize=(9, 3.2), layout="constrained")
-    all_axes = list(figure.subplots(1, len(chart.panels), sharey=True, squeeze=False).flat)
+    all_axes: list[Any] = list(
+        figure.subplots(1, len(chart.panels), sharey=True, squeeze=False).flat
+    )
     width = 0.86 / len(chart.names)
     for axes, (title, groups) in zip(all_axes, chart.panels.items(), strict=True):
         for index, name in enumerate(chart.names):

@@ -18,7 +18,10 @@ fp8serve_library(fp8serve_cpu
 set(simd_sources simd/arrays.cc simd/attention.cc simd/float_gemm.cc simd/pack.cc simd/pool.cc
                  simd/rotate.cc simd/row_kernels.cc simd/row_sink.cc simd/table.cc)
 
-fp8serve_cpu_kernels(baseline SOURCES ${simd_sources} OPTIONS -DHWY_COMPILE_ONLY_SCALAR)
+# Where scalar FMA exists, the compiler would fuse in some tiles and not in others, and a row's bits
+# would depend on the batch.
+fp8serve_cpu_kernels(baseline SOURCES ${simd_sources}
+  OPTIONS -ffp-contract=off -DHWY_COMPILE_ONLY_SCALAR)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul -DHWY_COMPILE_ONLY_STATIC)
   set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mtune=icelake-server
