@@ -4,6 +4,7 @@ if(TARGET fp8serve_cuda_emulated)
 endif()
 
 fp8serve_add_python_test(deploy PATHS . --ignore=full ENVIRONMENT ${environment})
+fp8serve_add_python_test(deploy_custom_resources FULL PATHS full/test_custom_resources.py)
 
 # Each of these builds the product again.
 foreach(name bare_root clone image)
