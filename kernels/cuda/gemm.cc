@@ -26,6 +26,11 @@ cudaDataType_t LibraryType(DType dtype) {
   }
 }
 
+// The library answers in either way to a combination that it lacks. There is always another route.
+bool IsRefusal(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE;
+}
+
 // Up to the 256 bytes that the library can use.
 uint32_t AlignmentOf(const void* pointer) {
   return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(pointer) | 256U);
@@ -155,8 +160,7 @@ std::vector<int64_t> GemmSignature(const Gemm& gemm) {
 absl::Status GemmLibrary::Check(cublasStatus_t status, const char* action) const {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
   if (status == CUBLAS_STATUS_ALLOC_FAILED) return gpu_.Check(cudaErrorMemoryAllocation, action);
-  const bool refused = status == CUBLAS_STATUS_NOT_SUPPORTED;
-  return {refused ? absl::StatusCode::kUnimplemented : absl::StatusCode::kInternal,
+  return {IsRefusal(status) ? absl::StatusCode::kUnimplemented : absl::StatusCode::kInternal,
           absl::StrCat(gpu_.name(), " cannot ", action, " (", cublasLtGetStatusName(status),
                        "; CUBLASLT_LOG_LEVEL=1 makes the library say why)")};
 }
@@ -183,7 +187,7 @@ absl::StatusOr<std::vector<cublasLtMatmulAlgo_t>> GemmLibrary::Candidates(const 
       described.output.get(), described.output.get(), preference.get(), kMaxCandidates,
       results.data(), &count);
   std::vector<cublasLtMatmulAlgo_t> candidates;
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED) return candidates;
+  if (IsRefusal(status)) return candidates;
   RETURN_IF_ERROR(Check(status, "plan a product"));
   for (int i = 0; i < count; ++i) {
     if (results[i].state == CUBLAS_STATUS_SUCCESS &&

@@ -60,6 +60,23 @@ TEST_F(EmulatedStepsTest, ABlockOnTheFastPathIsTwoGemmsAndSixKernels) {
   EXPECT_EQ(added.kernels - added.launches, 6);
 }
 
+TEST_F(EmulatedStepsTest, WithTensorMemoryAStreamsGemmsWaitForThoseOfAnother) {
+  const std::shared_ptr<Device> gpu = OpenGpu();
+  if (ArchitectureOf(*gpu) != 100) GTEST_SKIP() << "this GPU has no tensor memory";
+  LinearRun first(gpu, {.scaling = Scaling::kTensor});
+  LinearRun second(gpu, {.scaling = Scaling::kTensor});
+  Executable& earlier = first.rig().Compile({first.op()});
+  Executable& later = second.rig().Compile({second.op()});
+  for (int round = 0; round < 8; ++round) {
+    const emulator::Counters added = Count([&] {
+      EXPECT_OK(earlier.Launch(1));
+      second.rig().Launch(later);
+    });
+    EXPECT_EQ(added.gemms, 2);
+    EXPECT_OK(first.rig().stream().Synchronize());
+  }
+}
+
 // Norm, GEMM and activation for 17 tokens. Rig fills the other rows with NaNs and large numbers.
 std::vector<ScaleSlot> SlotsAfter17Tokens(const std::shared_ptr<Device>& gpu, int64_t rows) {
   constexpr int64_t kTokens = 17;
