@@ -1,8 +1,8 @@
 """Embeds sentences, finds those nearest to a question, and reranks them, through fp8serve.
 
 pip install "tritonclient[grpc]" transformers
-hf download sentence-transformers/all-MiniLM-L6-v2
-hf download cross-encoder/ms-marco-MiniLM-L6-v2
+hf download sentence-transformers/all-MiniLM-L6-v2 --include "*.json" --include "*.safetensors"
+hf download cross-encoder/ms-marco-MiniLM-L6-v2 --include "*.json" --include "*.safetensors"
 scripts/run serve sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2 &
 python examples/search.py "What is the largest number in FP8?"
 """

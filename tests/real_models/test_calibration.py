@@ -37,6 +37,7 @@ def check_in_transformers(source, ids, output, result, kind=transformers.AutoMod
     model, report = kind.from_pretrained(output, dtype=torch.float32, output_loading_info=True)
     assert not [name for name in report["missing_keys"] if "pooler" not in name]
     assert not [name for name in report["unexpected_keys"] if "scale" in name]
+    model(ids)  # its first call decompresses it
     theirs = model.base_model(ids).last_hidden_state
     assert error_of(theirs, exact) == pytest.approx(result["error"], rel=0.15)
     assert error_of(ours, theirs) <= 2**0.5 * result["error"]

@@ -1,14 +1,14 @@
-import subprocess
-import sys
+import ast
 
-from pretrained import EMBEDDER, RERANKER, download
-from serving import ROOT, Server
+from documented_commands import readme_blocks, run_documented
+from serving import ROOT
+
+
+def test_the_readme_serves_a_real_model():
+    assert "fp8_e4m3" in run_documented(readme_blocks(needing_downloads=True))
 
 
 def test_the_search_example_ranks_the_answer_first():
-    for name in (EMBEDDER, RERANKER):
-        download(name)
-    with Server(EMBEDDER, RERANKER) as server:
-        command = [sys.executable, ROOT / "examples" / "search.py", "--server", server.address]
-        printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "448" in printed.splitlines()[1]
+    usage = ast.get_docstring(ast.parse((ROOT / "examples" / "search.py").read_text()))
+    printed = run_documented([("sh", usage.split("\n\n")[1])])
+    assert "448" in printed.split("sentence\n")[1].splitlines()[0]

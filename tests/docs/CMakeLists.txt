@@ -1,0 +1,1 @@
+fp8serve_add_python_test(docs_test PATHS test_manual.py)
