@@ -33,6 +33,7 @@ struct BatchKey {
   std::string adapter;
   std::vector<OutputKind> outputs;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it takes the 0 in the generated `< 0` for a pointer
   friend auto operator<=>(const BatchKey&, const BatchKey&) = default;
 };
 

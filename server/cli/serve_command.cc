@@ -82,6 +82,8 @@ void DeclareListenFlags(Flags& flags, ServerOptions& options) {
   flags.Integer("--metrics-port", options.metrics_port, -1, 65535,
                 "For /metrics, /livez and /readyz; 0: any that is free; -1: none");
   flags.Text("--unix-socket", "PATH", listen.unix_socket, "Serve gRPC on this socket too");
+  flags.Integer("--max-connection-age-secs", listen.max_connection_age_seconds, 0, 1'000'000,
+                "Then ask a client to connect again, so that it finds new replicas; 0: never");
 
   flags.Group("Security", Flags::Source::kEnvironmentToo);
   flags.Text("--tls-cert", "FILE", listen.tls_cert, "The server's certificate chain, in PEM");

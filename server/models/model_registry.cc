@@ -166,7 +166,7 @@ std::vector<ModelIndexEntry> ModelRegistry::Index() const {
 
 absl::Status ModelRegistry::Liveness() const {
   for (const auto& device : devices()) {
-    const absl::Status health = Annotated(device->Health(), device->info().name);
+    absl::Status health = Annotated(device->Health(), device->info().name);
     if (health.ok()) continue;
     if (!reported_dead_.exchange(true)) {
       Log(LogLevel::kError, "not live: a device has failed, and the server must be restarted",

@@ -21,6 +21,7 @@ struct ListenOptions {
   std::string token_file;
   std::string management_token_file;
   bool refuse_compression = false;
+  int64_t max_connection_age_seconds = 0;  // 0: no limit
 };
 
 // Serves routes, and gRPC reflection for them.

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 
+import grpc
 import pytest
 import tritonclient.grpc as triton
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -103,6 +104,22 @@ def test_a_port_in_use_is_an_error(exact, host):
             flags = ["--host", host, flag, taken.split(":")[1]]
             result = run_cli("serve", exact.folder, *flags, env=FREE_PORTS, expect=1)
             assert flag in result.stderr and "in use" in result.stderr
+
+
+def test_an_old_connection_is_retired_without_failing_a_call(exact, slow):
+    flags = ["--max-connection-age-secs", 1, "--max-batch-tokens", 32]
+    with Server(exact.folder, slow.folder, *flags) as server, open_channel(server) as channel:
+        states = []
+        channel.subscribe(states.append)
+        infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer
+        x = slow.random_input(1)
+        with occupied(server, slow), traffic(lambda _: assert_serves(server, exact)) as outcomes:
+            waiting = infer.future(raw_request("slow", x))
+            wait_for_queue(server, "slow", 1)
+            wait_until(lambda: grpc.ChannelConnectivity.IDLE in states[1:], "a GOAWAY")
+            assert not waiting.done()
+        assert_right(raw_output(waiting.result()), slow, x)
+        assert set(outcomes) == {"OK"}
 
 
 def test_unix_socket(exact):
