@@ -149,7 +149,8 @@ absl::StatusOr<std::unique_ptr<Replica>> LoadReplica(const ModelSpec& spec,
     if (!device->info().accelerator) return replica;
     const ModelTraits traits(spec);
     RETURN_IF_ERROR(ProbeDevice(replica->step_source(), replica->store(), traits,
-                                {spec.options.fast_accum, spec.options.deterministic}));
+                                {spec.options.fast_accum, spec.options.deterministic},
+                                options.step_tokens));
     // FP32 first, since it needs the largest workspace.
     std::vector<BatchKey> keys;
     keys.reserve(kComputeDTypes.size());

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <map>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -117,6 +118,14 @@ std::vector<BatchKey> KeysToProbe(const ModelTraits& traits) {
   return keys;
 }
 
+// A back end chooses a GEMM's route by the number of rows.
+std::vector<int32_t> RowsToProbe(const Op& op, int64_t step_tokens) {
+  if (!std::holds_alternative<LinearOp>(op)) return {32};
+  if (step_tokens <= 16) return {16};
+  if (step_tokens <= 128) return {16, 32};
+  return {16, 32, 192};
+}
+
 double RelativeDifference(const std::vector<float>& actual, const std::vector<float>& expected) {
   double difference = 0;
   double size = 0;
@@ -130,12 +139,17 @@ double RelativeDifference(const std::vector<float>& actual, const std::vector<fl
 }  // namespace
 
 absl::Status ProbeDevice(const StepSource& source, const DeviceStore& store,
-                         const ModelTraits& traits, const StreamOptions& options) {
-  std::map<std::string, Op> ops;
+                         const ModelTraits& traits, const StreamOptions& options,
+                         int64_t step_tokens) {
+  std::map<std::pair<std::string, int32_t>, Op> ops;
   for (const BatchKey& key : KeysToProbe(traits)) {
     const StepPlan plan = source.Plan(key, 1, false, nullptr);
     for (const Program* program : {&plan.token_program, &plan.sequence_program}) {
-      for (const Op& op : program->ops) ops.emplace(std::visit(OpDescriber(store), op), op);
+      for (const Op& op : program->ops) {
+        const std::string description = std::visit(OpDescriber(store), op);
+        for (const int32_t rows : RowsToProbe(op, step_tokens))
+          ops.try_emplace({description, rows}, op);
+      }
     }
   }
 
@@ -147,9 +161,11 @@ absl::Status ProbeDevice(const StepSource& source, const DeviceStore& store,
         absl::StrFormat("%s (%s) failed the check against the CPU and is not used. In the %s, %s",
                         source.device.info().name, source.device.info().description, op, problem));
   };
-  for (const auto& [description, op] : ops) {
-    ASSIGN_OR_RETURN(const auto expected, RunProbeTrial(op, store, *cpu, *cpu_stream));
-    const auto actual = RunProbeTrial(op, store, source.device, *stream);
+  for (const auto& [trial, op] : ops) {
+    const int32_t rows = trial.second;
+    const std::string description = absl::StrCat(trial.first, " for ", rows, " rows");
+    ASSIGN_OR_RETURN(const auto expected, RunProbeTrial(op, rows, store, *cpu, *cpu_stream));
+    const auto actual = RunProbeTrial(op, rows, store, source.device, *stream);
     if (absl::IsResourceExhausted(actual.status())) return actual.status();
     if (!actual.ok()) return refuse(description, std::string(actual.status().message()));
     for (size_t i = 0; i < expected.size(); ++i) {

@@ -13,6 +13,7 @@ namespace fp8serve {
 // Operations are compared one by one, on the same inputs: across a whole layer, FP8 roundings that
 // fall the other way would differ by as much as a real fault.
 absl::Status ProbeDevice(const StepSource& source, const DeviceStore& store,
-                         const ModelTraits& traits, const StreamOptions& options);
+                         const ModelTraits& traits, const StreamOptions& options,
+                         int64_t step_tokens);
 
 }  // namespace fp8serve

@@ -15,9 +15,8 @@ namespace fp8serve {
 namespace {
 
 // Two sequences, with padding rows after them.
-constexpr int64_t kTrialRows = 32;
-constexpr int32_t kTrialLiveRows = 21;
-constexpr int32_t kTrialFirstLength = 18;
+constexpr int32_t kTrialPaddingRows = 11;
+constexpr int32_t kTrialSecondLength = 3;
 constexpr int32_t kTrialTableRows = 8;
 // The interface's bound on one FP8 GEMM; tensor cores sum with fewer bits than FP32.
 constexpr double kFp8GemmTolerance = 5e-3;
@@ -34,21 +33,25 @@ int64_t ScaledDown(int64_t size, int64_t limit) { return Min(size, limit + size 
 // The call operators give an operation fresh operands. The first error is kept for Run.
 class Trial {
  public:
-  Trial(const DeviceStore& origin, Device& device, Stream& stream)
-      : origin_(origin), stream_(stream), store_(device, stream) {}
+  Trial(int32_t rows, const DeviceStore& origin, Device& device, Stream& stream)
+      : rows_(rows),
+        live_rows_(rows - kTrialPaddingRows),
+        origin_(origin),
+        stream_(stream),
+        store_(device, stream) {}
 
   absl::StatusOr<std::vector<TrialResult>> Run(Op op) {
     std::visit(*this, op);
-    const std::vector<RowReport> no_faults(kTrialRows);
-    Program program{kTrialRows, Place(no_faults), {op}};
+    const std::vector<RowReport> no_faults(rows_);
+    Program program{rows_, Place(no_faults), {op}};
     if (commit_.slots != nullptr) program.ops.emplace_back(commit_);
     RETURN_IF_ERROR(status_);
     const RowReport* reports = program.reports;
     ASSIGN_OR_RETURN(const auto executable, stream_.Compile(std::move(program)));
-    status_ = executable->Launch(kTrialLiveRows);
+    status_ = executable->Launch(live_rows_);
 
     std::vector<TrialResult> results = {{"fault reports", 0}};
-    for (const RowReport& report : Fetch(reports, kTrialRows)) {
+    for (const RowReport& report : Fetch(reports, rows_)) {
       results.front().values.push_back(report.fault == kNoFault ? 0.0F : 1.0F);
     }
     for (const auto& read : readers_) results.push_back(read());
@@ -103,7 +106,7 @@ class Trial {
       codes.block_columns = block_of(codes.block_columns);
       RefillScales(codes);
     }
-    Watch(op.output, kTrialLiveRows, codes.codes.present() ? kFp8GemmTolerance : 0);
+    Watch(op.output, live_rows_, codes.codes.present() ? kFp8GemmTolerance : 0);
   }
 
   void operator()(EmbedOp& op) {
@@ -180,13 +183,14 @@ class Trial {
   float* Floats(int64_t count, float mean) { return Place(random_.Next(count, 0.25F, mean)); }
 
   const TokenInfo* Tokens() {
-    std::vector<TokenInfo> tokens(kTrialRows);
-    for (int32_t row = 0; row < kTrialLiveRows; ++row) {
-      const bool first = row < kTrialFirstLength;
-      const int32_t begin = first ? 0 : kTrialFirstLength;
+    const int32_t first_length = live_rows_ - kTrialSecondLength;
+    std::vector<TokenInfo> tokens(rows_);
+    for (int32_t row = 0; row < live_rows_; ++row) {
+      const bool first = row < first_length;
+      const int32_t begin = first ? 0 : first_length;
       tokens[row] = {first ? 0 : 1,
                      begin,
-                     first ? kTrialFirstLength : kTrialLiveRows,
+                     first ? first_length : live_rows_,
                      row - begin,
                      row % kTrialTableRows,
                      row * 3 % kTrialTableRows,
@@ -209,7 +213,7 @@ class Trial {
 
   void Refill(Matrix& matrix, int64_t columns = 0) {
     if (!matrix.present()) return;
-    HostMatrix host{matrix.dtype, kTrialRows, columns > 0 ? columns : matrix.columns};
+    HostMatrix host{matrix.dtype, rows_, columns > 0 ? columns : matrix.columns};
     Fill(host, 1.0F);
     matrix = Take(store_.AddTable(host)).rows;
   }
@@ -217,10 +221,12 @@ class Trial {
   void RefillScales(QuantizedMatrix& matrix) {
     if (matrix.token_inverse_scales == nullptr) return;
     matrix.token_inverse_scales =
-        Floats(kTrialRows * CeilDiv(matrix.codes.columns, matrix.block_columns), 1.0F);
+        Floats(rows_ * CeilDiv(matrix.codes.columns, matrix.block_columns), 1.0F);
   }
 
-  void Watch(const Matrix& matrix, int64_t rows = kTrialLiveRows, double extra_tolerance = 0) {
+  void Watch(const Matrix& matrix) { Watch(matrix, live_rows_); }
+
+  void Watch(const Matrix& matrix, int64_t rows, double extra_tolerance = 0) {
     readers_.emplace_back([=, this] {
       const int64_t count = rows * matrix.stride;
       const auto bytes =
@@ -250,7 +256,7 @@ class Trial {
       if (quantized.token_inverse_scales != nullptr) {
         result.values =
             Fetch(quantized.token_inverse_scales,
-                  kTrialLiveRows * CeilDiv(quantized.codes.columns, quantized.block_columns));
+                  live_rows_ * CeilDiv(quantized.codes.columns, quantized.block_columns));
       }
       // At one order of magnitude, so that none of them hides another.
       result.values.push_back(slot.last_amax / kE4M3Max);
@@ -259,6 +265,8 @@ class Trial {
     });
   }
 
+  const int32_t rows_;
+  const int32_t live_rows_;
   const DeviceStore& origin_;
   Stream& stream_;
   DeviceStore store_;
@@ -270,9 +278,10 @@ class Trial {
 
 }  // namespace
 
-absl::StatusOr<std::vector<TrialResult>> RunProbeTrial(const Op& op, const DeviceStore& origin,
-                                                       Device& device, Stream& stream) {
-  return Trial(origin, device, stream).Run(op);
+absl::StatusOr<std::vector<TrialResult>> RunProbeTrial(const Op& op, int32_t rows,
+                                                       const DeviceStore& origin, Device& device,
+                                                       Stream& stream) {
+  return Trial(rows, origin, device, stream).Run(op);
 }
 
 }  // namespace fp8serve

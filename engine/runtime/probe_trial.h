@@ -16,7 +16,9 @@ struct TrialResult {
 
 // Runs an operation like `op`, whose weights are in `origin`, on pseudo-random data that is the
 // same on every device. Nothing that `op` points to is touched. Large GEMMs are scaled down.
-absl::StatusOr<std::vector<TrialResult>> RunProbeTrial(const Op& op, const DeviceStore& origin,
-                                                       Device& device, Stream& stream);
+// `rows` is at least 16.
+absl::StatusOr<std::vector<TrialResult>> RunProbeTrial(const Op& op, int32_t rows,
+                                                       const DeviceStore& origin, Device& device,
+                                                       Stream& stream);
 
 }  // namespace fp8serve

@@ -135,7 +135,9 @@ absl::Status Replica::RunPieces(Lane& lane, Job& job, bool frozen) {
   // Sequences longer than a step get a lane whose memory is returned when the job ends.
   std::unique_ptr<Lane> large_lane;
   if (longest > options_.step_tokens) {
-    ASSIGN_OR_RETURN(large_lane, NewLane(longest));
+    // A GPU tunes for each new number of rows.
+    const bool buckets = device_->info().accelerator;
+    ASSIGN_OR_RETURN(large_lane, NewLane(buckets ? BucketRows(longest, true) : longest));
   }
 
   std::vector<SlotUpdate> updates;

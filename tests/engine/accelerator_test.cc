@@ -14,7 +14,7 @@
 namespace fp8serve {
 namespace {
 
-using Sabotage = std::function<void(Op&)>;
+using Sabotage = std::function<void(Op&, int64_t rows)>;
 
 class PosingStream final : public Stream {
  public:
@@ -23,7 +23,7 @@ class PosingStream final : public Stream {
 
   absl::StatusOr<std::unique_ptr<Executable>> Compile(Program program) override {
     for (Op& op : program.ops) {
-      if (sabotage_) sabotage_(op);
+      if (sabotage_) sabotage_(op, program.rows);
     }
     return real_->Compile(std::move(program));
   }
@@ -76,7 +76,7 @@ absl::StatusOr<std::unique_ptr<Model>> LoadOn(const ModelSpec& spec,
 
 template <class Kind, class Change>
 absl::Status LoadWithBroken(const ModelSpec& spec, Change change) {
-  const Sabotage sabotage = [=](Op& op) {
+  const Sabotage sabotage = [=](Op& op, int64_t /*rows*/) {
     if (auto* found = std::get_if<Kind>(&op)) change(*found);
   };
   return LoadOn(spec, {std::make_shared<PosingDevice>("posing:0", sabotage)}).status();
@@ -100,6 +100,18 @@ TEST(AcceleratorTest, TheProbeRefusesADeviceThatComputesWrongly) {
       refused(LoadWithBroken<PoolOp>(spec, [](PoolOp& op) { op.mode = PoolMode::kLast; }), "pool"));
   EXPECT_TRUE(
       refused(LoadWithBroken<EmbedOp>(spec, [](EmbedOp& op) { op.types = {}; }), "embedding"));
+}
+
+TEST(AcceleratorTest, TheProbeTriesGemmsWithFewRowsAndWithMany) {
+  for (const auto& range : {std::pair{1, 16}, {17, 128}, {129, 2048}}) {
+    const Sabotage drop_bias = [range](Op& op, int64_t rows) {
+      auto* linear = std::get_if<LinearOp>(&op);
+      if (linear != nullptr && rows >= range.first && rows <= range.second) linear->bias = {};
+    };
+    const std::shared_ptr<Device> device = std::make_shared<PosingDevice>("posing:0", drop_bias);
+    EXPECT_TRUE(FailsWith(Model::Load(TestBlock({}).Spec({}), {&device, 1}, {}),
+                          absl::StatusCode::kFailedPrecondition, {"GEMM"}));
+  }
 }
 
 TEST(AcceleratorTest, RunningOutOfMemoryAtAnyAllocationFailsTheLoadCleanly) {
