@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import peers
+import gpu_peers as peers
 import torch
 
 # As in gpu_bench.cc.

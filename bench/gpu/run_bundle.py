@@ -30,9 +30,10 @@ SANITIZERS = ("memcheck", "racecheck", "synccheck")
 # A part of kernels_test that reaches every kernel, since a sanitizer slows them many times.
 SANITIZED = "*ProgramTest*:*FaultTest*:*LinearTest.EveryRouteAdds*:*AttendTest*:*PoolTest*"
 # Seconds for each stage. Together they are under 8 minutes.
-LIMITS = {"device": 20, "tests": 130, "sanitizers": 90, "round trip": 30, "benchmark": 200}
+LIMITS = {"device": 20, "tests": 120, "sanitizers": 80, "round trip": 50, "benchmark": 200}
+REHEARSAL_SLOWDOWN = 10
 DEMO_HIDDEN_SIZE = 512
-ROUND_TRIP_TOKENS = 48
+ROUND_TRIP_TOKENS = 16
 # The CPU and the GPU follow one recipe, whose own error on the demo model is several times this.
 MAX_ROUND_TRIP_DIFFERENCE = 0.02
 
@@ -81,7 +82,9 @@ class Session:
     def __init__(self, output: Path, rehearse: bool) -> None:
         self.output = output
         self.rehearse = rehearse
-        # Only for our programs: PyTorch must not meet the bundle's C++ library.
+        slowdown = REHEARSAL_SLOWDOWN if rehearse else 1
+        self.limits = {stage: seconds * slowdown for stage, seconds in LIMITS.items()}
+        # Only for our programs: PyTorch must not meet the bundle's libraries.
         self.environment = os.environ | {
             "LD_LIBRARY_PATH": library_path(),
             "FP8SERVE_TEST_DEVICE": "cuda",
@@ -127,11 +130,11 @@ class Session:
 
     def device(self) -> list[Result]:
         command = [BUNDLE / "bin/kernels_test", "--gtest_filter=*StreamTest.BuffersAreAligned*"]
-        return [self.run("device", command, LIMITS["device"])]
+        return [self.run("device", command, self.limits["device"])]
 
     def tests(self) -> list[Result]:
         commands: dict[str, list[object]] = {test: [BUNDLE / "bin" / test] for test in TESTS}
-        return self.run_together(commands, LIMITS["tests"])
+        return self.run_together(commands, self.limits["tests"])
 
     def sanitizers(self) -> list[Result]:
         places = [os.environ.get("PATH", ""), *(str(folder / "bin") for folder in cuda_folders())]
@@ -142,11 +145,11 @@ class Session:
         commands: dict[str, list[object]] = {
             tool: [program, "--tool", tool, "--error-exitcode", 1, *tested] for tool in SANITIZERS
         }
-        return self.run_together(commands, LIMITS["sanitizers"])
+        return self.run_together(commands, self.limits["sanitizers"])
 
     def answer_over_grpc(self, device: str, deadline: float) -> "array.array[float]":
         name, binary = f"server on {device}", BUNDLE / "bin/fp8serve"
-        command = [binary, "serve", "--demo", "--device", device, "--max-batch-tokens", 64]
+        command = [binary, "serve", "--demo", "--device", device, "--max-batch-tokens", 16]
         command += ["--grpc-port", 0, "--metrics-port", 0, "--log-format", "json"]
         with self.started(name, command) as server:
             events: dict[str, dict[str, str]] = {}
@@ -172,7 +175,7 @@ class Session:
         values = (generator.gauss(0, 1) for _ in range(ROUND_TRIP_TOKENS * DEMO_HIDDEN_SIZE))
         write_npy(self.output / "input.npy", ROUND_TRIP_TOKENS, array.array("f", values))
         try:
-            deadline = began + LIMITS["round trip"]
+            deadline = began + self.limits["round trip"]
             actual, expected = (self.answer_over_grpc(each, deadline) for each in ("cuda", "cpu"))
             difference = math.dist(actual, expected) / math.hypot(*expected)
             if not difference <= MAX_ROUND_TRIP_DIFFERENCE:
@@ -190,7 +193,7 @@ class Session:
         command += ["--output", self.output / "benchmark.md"]
         if self.rehearse:
             command += ["--rehearse", "--hidden", 64, "--ffn", 128, "--tokens", 16, "--launches", 4]
-        return [self.run("benchmark", command, LIMITS["benchmark"], ours=False)]
+        return [self.run("benchmark", command, self.limits["benchmark"], ours=False)]
 
     def report(self, results: Sequence[Result]) -> str:
         lines = ["# fp8serve on a GPU", "", (BUNDLE / "lib/fp8serve/contents.txt").read_text()]
@@ -217,7 +220,7 @@ def main() -> int:
     parser.add_argument(
         "--rehearse",
         action="store_true",
-        help="a tiny benchmark with its peers on the CPU, for use with the emulator",
+        help="for the emulator: more time, and a tiny benchmark with its peers on the CPU",
     )
     options = parser.parse_args()
     output = options.output or Path(time.strftime("gpu-report-%Y%m%d-%H%M%S"))

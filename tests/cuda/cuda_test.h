@@ -17,6 +17,8 @@ inline std::shared_ptr<Device> OpenGpu(int index = 0) {
   return ValueOf(ValueOf(LoadCudaPlugin())->open_device(index));
 }
 
+inline bool HasTwoGpus() { return ValueOf(ValueOf(LoadCudaPlugin())->device_count()) >= 2; }
+
 // 90 for sm_90.
 inline int ArchitectureOf(const Device& device) {
   const std::string& description = device.info().description;

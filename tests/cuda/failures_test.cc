@@ -63,6 +63,7 @@ TEST_F(FailuresTest, ARequestThatRunsOutOfMemoryFailsAlone) {
 }
 
 TEST_F(FailuresTest, AFatalErrorIsKeptAndSparesTheOtherGpu) {
+  if (!HasTwoGpus()) GTEST_SKIP() << "needs two GPUs";
   const TestBlock block({});
   const std::shared_ptr<Device> gpus[] = {OpenGpu(0), OpenGpu(1)};
   const auto doomed = ValueOf(TryLoad(block, gpus[0]));

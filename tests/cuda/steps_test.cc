@@ -118,7 +118,7 @@ TEST(StepsTest, PaddingRowsReachNoAmaxAndNoCount) {
 }
 
 TEST(StepsTest, EachOfTwoGpusServesAReplicaToAnyThread) {
-  if (ValueOf(ValueOf(LoadCudaPlugin())->device_count()) < 2) GTEST_SKIP() << "needs two GPUs";
+  if (!HasTwoGpus()) GTEST_SKIP() << "needs two GPUs";
   const TestBlock block({});
   const Quantization per_token = {.recipe = Recipe::kPerToken};
   const std::shared_ptr<Device> gpus[] = {OpenGpu(0), OpenGpu(1)};
