@@ -2,11 +2,11 @@
 
 set(sanitizers FP8SERVE_SANITIZE=${FP8SERVE_SANITIZE})
 fp8serve_add_python_test(clients
-  PATHS clients --ignore=clients/test_gpu.py --ignore=clients/test_soak.py
+  PATHS . --ignore=test_gpu.py --ignore=test_soak.py
   ENVIRONMENT ${sanitizers})
-fp8serve_add_python_test(clients_soak FULL PATHS clients/test_soak.py ENVIRONMENT ${sanitizers})
+fp8serve_add_python_test(clients_soak FULL PATHS test_soak.py ENVIRONMENT ${sanitizers})
 
 if(TARGET fp8serve_cuda_emulated)
-  fp8serve_add_python_test(clients_emulated PATHS clients/test_gpu.py LABELS cuda
+  fp8serve_add_python_test(clients_emulated PATHS test_gpu.py LABELS cuda
     ENVIRONMENT FP8SERVE_CUDA_LIBRARY=$<TARGET_FILE:fp8serve_cuda_emulated>)
 endif()
