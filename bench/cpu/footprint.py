@@ -98,6 +98,14 @@ def time_transformers(folder: Path, answer: Path) -> float:
     return seconds
 
 
+def time_first_touch() -> float:
+    """Of 1 GB that has lain free for a while: a hypervisor may have taken its pages back."""
+    time.sleep(3)
+    start = time.perf_counter()
+    np.empty(10**9, dtype=np.uint8)[::4096] = 1
+    return time.perf_counter() - start
+
+
 def check(output: Array, reference: Array) -> None:
     error = relative_error(np.asarray(output, dtype=np.float32), reference)
     if not error <= FP8_ERROR:
@@ -145,6 +153,9 @@ def start_up(context: Context) -> Report:
                 verdict(f"{most_bytes / MB:.0f} MB", peaks[name] <= most_bytes),
             ]
         )
+    report.notes.append(
+        f"Merely touching 1 GB of new memory takes {time_first_touch():.2f} s here."
+    )
     return report
 
 

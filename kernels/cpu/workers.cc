@@ -3,6 +3,8 @@
 #include <oneapi/tbb/info.h>
 #include <oneapi/tbb/parallel_for.h>
 #include <oneapi/tbb/task_arena.h>
+#include <oneapi/tbb/task_scheduler_observer.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -25,8 +27,37 @@ struct TaskRun {
 
 }  // namespace
 
+// Linux may wake a worker on the CPU of the thread that woke it, above all in a virtual machine,
+// and leave it waiting there for many steps. Such a worker moves itself, and stays unpinned.
+class WorkerSpreader final : public tbb::task_scheduler_observer {
+ public:
+  explicit WorkerSpreader(tbb::task_arena& arena) : task_scheduler_observer(arena) {
+    observe(true);
+  }
+  ~WorkerSpreader() override { observe(false); }
+
+  void NoteCaller() { caller_cpu_.store(sched_getcpu(), std::memory_order_relaxed); }
+
+  void on_scheduler_entry(bool is_worker) override {
+    const int cpu = sched_getcpu();
+    if (!is_worker || cpu < 0 || cpu != caller_cpu_.load(std::memory_order_relaxed)) return;
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+    cpu_set_t others = allowed;
+    CPU_CLR(cpu, &others);
+    if (sched_setaffinity(0, sizeof(others), &others) == 0) {
+      sched_setaffinity(0, sizeof(allowed), &allowed);
+    }
+  }
+
+ private:
+  std::atomic<int> caller_cpu_ = -1;
+};
+
 struct Workers::Arena : tbb::task_arena {
   using tbb::task_arena::task_arena;
+
+  WorkerSpreader spreader{*this};
 };
 
 Workers::Workers(int threads)
@@ -60,6 +91,7 @@ void Workers::Run(int threads, int64_t tasks, absl::FunctionRef<void(int64_t, in
       }
     }
   };
+  arena_->spreader.NoteCaller();
   arena_->execute([&] {
     // Isolation keeps a waiting caller from taking up another stream's work.
     tbb::this_task_arena::isolate(
