@@ -56,6 +56,9 @@ enum ColumnSum : int {
   // The squares of a row's products with these two estimate the square of its result's norm.
   kEvenSketch,
   kOddSketch,
+  // The same of what rounding changes.
+  kEvenErrorSketch,
+  kOddErrorSketch,
   kColumnSums,
 };
 

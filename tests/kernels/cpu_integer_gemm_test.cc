@@ -16,14 +16,15 @@ constexpr int64_t kStrainedOutputs = 24;
 
 // Runs x * weight^T on each instruction set: all rows at once, and the first alone.
 void ExpectEveryRowWithin(double bound, const Values& x, const Values& weight) {
+  const int64_t inputs = std::ssize(weight) / kStrainedOutputs;
   for (const std::string& instruction_set : CpuInstructionSets()) {
     const std::shared_ptr<Device> device = ValueOf(OpenCpuDevice({2, instruction_set}));
-    for (const int64_t rows : {int64_t{1}, std::ssize(x) / kStrainedInputs}) {
+    for (const int64_t rows : {int64_t{1}, std::ssize(x) / inputs}) {
       LinearRun run(device, {.live_rows = rows,
-                             .inputs = kStrainedInputs,
+                             .inputs = inputs,
                              .parts = {{.rows = kStrainedOutputs, .values = weight}},
                              .scaling = Scaling::kToken,
-                             .x = RowsOf(x, kStrainedInputs, 0, rows)});
+                             .x = RowsOf(x, inputs, 0, rows)});
       const Values output = run.Output();
       for (int64_t row = 0; row < rows; ++row) {
         EXPECT_LE(reference::RelativeError(RowsOf(output, kStrainedOutputs, row, 1),
@@ -82,6 +83,26 @@ TEST(CpuIntegerGemmTest, ErrorsOfOneSignStayWithinTheBound) {
     for (int64_t k = 0; k < kStrainedInputs; ++k) x.push_back(k % 256 == 0 ? 448 : small);
   }
   ExpectEveryRowWithin(kFp8GemmBound, x, Values(kStrainedOutputs * kStrainedInputs, 1));
+}
+
+TEST(CpuIntegerGemmTest, ErrorsThatAddUpAcrossBlocksStayWithinTheBound) {
+  // Large products of either sign, among small ones of one sign that each round to nothing.
+  constexpr int64_t kInputs = 8192;
+  const Values signs = reference::Random(kStrainedOutputs * kInputs, 1);
+  const auto signed_at = [&](int64_t i) { return signs[i] > 0 ? 448.0 : -448.0; };
+  for (const bool small_inputs : {true, false}) {
+    Values x, weight;
+    for (const double small : {0x1p-9, 0x1p-8, 0x1p-7, 0x1p-6}) {
+      for (int64_t k = 0; k < kInputs; ++k) x.push_back(k % 256 > 0 && small_inputs ? small : 448);
+    }
+    // Each column has one large weight, so that no column's scale lifts the small ones.
+    for (int64_t i = 0; i < std::ssize(signs); ++i) {
+      const bool large =
+          (small_inputs ? i : i + i / kInputs) % (small_inputs ? 256 : kStrainedOutputs) == 0;
+      weight.push_back(large ? signed_at(i) : (small_inputs ? 448 : 0x1.Cp-7));
+    }
+    ExpectEveryRowWithin(kFp8GemmBound, x, weight);
+  }
 }
 
 TEST(CpuIntegerGemmTest, RoundsOnlyTheSmallestWeightsAndWithoutBias) {

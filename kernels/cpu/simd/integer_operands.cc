@@ -10,9 +10,11 @@ namespace {
 // Rounding adds at most 0.5 * sqrt(kMaxBlockDepth) to a block's norm; the rest is for FP32's sums.
 constexpr float kNormSlack = 10.0F;
 
-// A row's rounding errors are taken as independent, and their L2 norm is held to two limits. The
-// first is against the result that independent products would give. Should all 256 errors of a
-// block have one sign, it is 16 times as much, and still under the 5e-3 that a GEMM must meet.
+// A row's error is taken as the larger of what independent roundings give and half its sketch,
+// which sees those that add up. The chance that the sketch hides an error of 5e-3, the bound on a
+// GEMM, is about 1 in 70, and falls with the error's square.
+//
+// That is held to two limits. The first is against the result that independent products would give.
 constexpr float kToleratedError = 3e-4F;
 // The second is against the sketch of the true result, which is smaller if large products cancel.
 // The chance that the sketch overstates it by enough to pass 5e-3 is about 1 in 50,000.
@@ -80,30 +82,43 @@ struct ErrorEstimate {
     const Floats of_weights = hn::Mul(Square(x), LoadFloats(sums + 16 * kErrorSquares));
     errors = hn::Add(errors, hn::MulAdd(Square(error), weights, of_weights));
     products = hn::MulAdd(Square(x), weights, products);
-    even = hn::MulAdd(x, LoadFloats(sums + 16 * kEvenSketch), even);
-    odd = hn::MulAdd(x, LoadFloats(sums + 16 * kOddSketch), odd);
+    FP8SERVE_UNROLL
+    for (int parity = 0; parity < 2; ++parity) {
+      const Floats signed_weights = LoadFloats(sums + 16 * (kEvenSketch + parity));
+      const Floats signed_errors = LoadFloats(sums + 16 * (kEvenErrorSketch + parity));
+      sketch[parity] = hn::MulAdd(x, signed_weights, sketch[parity]);
+      error_sketch[parity] =
+          hn::MulAdd(x, signed_errors, hn::MulAdd(error, signed_weights, error_sketch[parity]));
+    }
   }
 
   HWY_INLINE void AddScaled(const ErrorEstimate& block, Floats factor) {
     errors = hn::MulAdd(hn::Mul(block.errors, factor), factor, errors);
     products = hn::MulAdd(hn::Mul(block.products, factor), factor, products);
-    even = hn::MulAdd(block.even, factor, even);
-    odd = hn::MulAdd(block.odd, factor, odd);
+    FP8SERVE_UNROLL
+    for (int parity = 0; parity < 2; ++parity) {
+      sketch[parity] = hn::MulAdd(block.sketch[parity], factor, sketch[parity]);
+      error_sketch[parity] = hn::MulAdd(block.error_sketch[parity], factor, error_sketch[parity]);
+    }
   }
 
   // Also false if the sums have left FP32's range.
   HWY_INLINE bool Tolerable() const {
-    const float error = __builtin_sqrtf(SumOf(errors));
+    const auto norm_of = [](const Floats* halves) {
+      return __builtin_sqrtf(SumOf(halves[0]) * SumOf(halves[0]) +
+                             SumOf(halves[1]) * SumOf(halves[1]));
+    };
     const float independent = __builtin_sqrtf(SumOf(products));
-    const float sketch = __builtin_sqrtf(SumOf(even) * SumOf(even) + SumOf(odd) * SumOf(odd));
-    return IsFinite(independent + sketch) && independent > 0x1p-40F &&
-           error <= kToleratedError * independent && error <= kToleratedSketchError * sketch;
+    const float result = norm_of(sketch);
+    const float limit = Min(kToleratedError * independent, kToleratedSketchError * result);
+    return IsFinite(independent + result) && independent > 0x1p-40F &&
+           __builtin_sqrtf(SumOf(errors)) <= limit && norm_of(error_sketch) <= 2 * limit;
   }
 
-  Floats errors = Zeros();    // squared
-  Floats products = Zeros();  // squared
-  Floats even = Zeros();
-  Floats odd = Zeros();
+  Floats errors = Zeros();                // squared
+  Floats products = Zeros();              // squared
+  Floats sketch[2] = {Zeros(), Zeros()};  // of the even and the odd outputs
+  Floats error_sketch[2] = {Zeros(), Zeros()};
 };
 
 // Returns whether, in every part of the weight, the row's expected error is tolerable.
@@ -178,7 +193,7 @@ float NormalizeWeightPiece(const WeightPiece& piece) {
 
   const Floats gain = Splat(1.0F / inverse);
   const Floats scale = Splat(piece.relative_scale * inverse * SketchSign(piece.output));
-  const int64_t sketch = 16 * (piece.output % 2 == 0 ? kEvenSketch : kOddSketch);
+  const int64_t parity = piece.output % 2;
   uint8_t* const codes = piece.codes;
   float* const column_sums = piece.column_sums;
   Floats squares = Zeros();
@@ -188,14 +203,17 @@ float NormalizeWeightPiece(const WeightPiece& piece) {
     const Floats exact = hn::Mul(w, Splat(256.0F * kIntegerUnit));
     squares = hn::Add(squares, Square(exact));
     const Floats weights = hn::Mul(exact, scale);
-    const Floats errors = hn::Mul(hn::Sub(exact, hn::Round(exact)), scale);
+    // The decoder rounds ties away from zero.
+    const Floats rounded = hn::Round(hn::Mul(exact, Splat(1.0F + 0x1p-20F)));
+    const Floats errors = hn::Mul(hn::Sub(exact, rounded), scale);
     float* const sums = column_sums + SumsOffset(k);
     const auto add = [sums](int64_t offset, Floats terms) {
       StoreFloats(hn::Add(LoadFloats(sums + offset), terms), sums + offset);
     };
     add(16 * kWeightSquares, Square(weights));
     add(16 * kErrorSquares, Square(errors));
-    add(sketch, weights);
+    add(16 * (kEvenSketch + parity), weights);
+    add(16 * (kEvenErrorSketch + parity), errors);
   }
   *piece.block_norm = Max(*piece.block_norm, __builtin_sqrtf(SumOf(squares)) + kNormSlack);
   return inverse;
