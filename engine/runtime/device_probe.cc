@@ -121,7 +121,6 @@ std::vector<BatchKey> KeysToProbe(const ModelTraits& traits) {
 // A back end chooses a GEMM's route by the number of rows.
 std::vector<int32_t> RowsToProbe(const Op& op, int64_t step_tokens) {
   if (!std::holds_alternative<LinearOp>(op)) return {32};
-  if (step_tokens <= 16) return {16};
   if (step_tokens <= 128) return {16, 32};
   return {16, 32, 192};
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
@@ -165,9 +166,15 @@ absl::Status GemmLibrary::Check(cublasStatus_t status, const char* action) const
                        "; CUBLASLT_LOG_LEVEL=1 makes the library say why)")};
 }
 
+GemmLibrary::~GemmLibrary() {
+  if (handle_ != nullptr) gpu_.KeepSpareHandle(std::move(handle_));
+}
+
 absl::Status GemmLibrary::Open() {
   if (handle_ != nullptr) return absl::OkStatus();
   ASSIGN_OR_RETURN(workspace_, gpu_.Allocate(WorkspaceBytes()));
+  handle_ = gpu_.TakeSpareHandle();
+  if (handle_ != nullptr) return absl::OkStatus();
   cublasLtHandle_t handle = nullptr;
   RETURN_IF_ERROR(Check(cublasLtCreate(&handle), "start cuBLASLt"));
   handle_.reset(handle);

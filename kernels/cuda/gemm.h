@@ -41,6 +41,7 @@ std::vector<int64_t> GemmSignature(const Gemm& gemm);
 class GemmLibrary {
  public:
   GemmLibrary(Gpu& gpu, cudaStream_t stream) : gpu_(gpu), stream_(stream) {}
+  ~GemmLibrary();
 
   Gpu& gpu() const { return gpu_; }
   cudaStream_t stream() const { return stream_; }
@@ -60,7 +61,7 @@ class GemmLibrary {
 
   Gpu& gpu_;
   cudaStream_t stream_;
-  Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  LibraryHandle handle_;
   GpuMemory workspace_;
 };
 

@@ -25,6 +25,7 @@ class GemmTrial {
                                             ElementBytes(gemm_.output.dtype)));
     if (gemm_.residual == gemm_.output.data) gemm_.residual = memory_.get();
     gemm_.output.data = memory_.get();
+    ASSIGN_OR_RETURN(cache_filler_, gpu_.Allocate(gpu_.cache_bytes()));
     for (OwnedEvent& event : events_) {
       ASSIGN_OR_RETURN(event, gpu_.CreateEvent(cudaEventDefault));
     }
@@ -42,7 +43,7 @@ class GemmTrial {
     for (int run = 0; run < kTimedRuns; ++run) {
       float milliseconds = 0.0F;
       RETURN_IF_ERROR(gpu_.Check(
-          cudaEventElapsedTime(&milliseconds, events_[run].get(), events_[run + 1].get()),
+          cudaEventElapsedTime(&milliseconds, events_[2 * run].get(), events_[2 * run + 1].get()),
           "time a product"));
       least = Min(least, milliseconds);
     }
@@ -51,10 +52,15 @@ class GemmTrial {
 
  private:
   absl::Status EnqueueRuns(const cublasLtMatmulAlgo_t& algorithm) {
-    for (const OwnedEvent& event : events_) {
+    cudaStream_t stream = library_.stream();
+    const auto check = [&](cudaError_t error) { return gpu_.Check(error, "time a product"); };
+    RETURN_IF_ERROR(library_.Enqueue(gemm_, algorithm));
+    for (int run = 0; run < kTimedRuns; ++run) {
+      // In service a weight comes from memory, not from L2. This also lets the host get ahead.
+      RETURN_IF_ERROR(check(cudaMemsetAsync(cache_filler_.get(), 0, gpu_.cache_bytes(), stream)));
+      RETURN_IF_ERROR(check(cudaEventRecord(events_[2 * run].get(), stream)));
       RETURN_IF_ERROR(library_.Enqueue(gemm_, algorithm));
-      RETURN_IF_ERROR(
-          gpu_.Check(cudaEventRecord(event.get(), library_.stream()), "time a product"));
+      RETURN_IF_ERROR(check(cudaEventRecord(events_[2 * run + 1].get(), stream)));
     }
     return absl::OkStatus();
   }
@@ -63,7 +69,8 @@ class GemmTrial {
   GemmLibrary& library_;
   Gpu& gpu_;
   GpuMemory memory_;
-  std::array<OwnedEvent, kTimedRuns + 1> events_;  // one after each run
+  GpuMemory cache_filler_;
+  std::array<OwnedEvent, size_t{2} * kTimedRuns> events_;  // around each run
 };
 
 absl::StatusOr<GemmTuner::Choice> FindFastest(const Gemm& gemm, GemmLibrary& library) {

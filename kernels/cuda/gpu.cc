@@ -1,5 +1,7 @@
 #include "kernels/cuda/gpu.h"
 
+#include <utility>
+
 #include "absl/strings/str_cat.h"
 #include "kernels/scalar_math.h"
 #include "kernels/status_macros.h"
@@ -40,11 +42,9 @@ std::string DescribeError(cudaError_t error) {
 }
 
 void GpuMemoryDeleter::operator()(std::byte* memory) const {
-  int selected = device;
-  cudaGetDevice(&selected);
+  // Going back to the thread's earlier device could create a context on GPU 0.
   cudaSetDevice(device);
   cudaFree(memory);
-  cudaSetDevice(selected);
 }
 
 Gpu::Gpu(int index, const cudaDeviceProp& properties)
@@ -52,7 +52,8 @@ Gpu::Gpu(int index, const cudaDeviceProp& properties)
       name_(absl::StrCat("cuda:", index)),
       architecture_(properties.major * 10 + properties.minor),
       multiprocessors_(properties.multiProcessorCount),
-      memory_bytes_(static_cast<int64_t>(properties.totalGlobalMem)) {}
+      memory_bytes_(static_cast<int64_t>(properties.totalGlobalMem)),
+      cache_bytes_(properties.l2CacheSize) {}
 
 absl::Status Gpu::Select() {
   RETURN_IF_ERROR(Health());
@@ -98,6 +99,19 @@ absl::StatusOr<OwnedStream> Gpu::CreateStream() {
   RETURN_IF_ERROR(
       Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
   return OwnedStream(stream);
+}
+
+LibraryHandle Gpu::TakeSpareHandle() {
+  absl::MutexLock lock(&handles_mutex_);
+  if (spare_handles_.empty()) return nullptr;
+  LibraryHandle handle = std::move(spare_handles_.back());
+  spare_handles_.pop_back();
+  return handle;
+}
+
+void Gpu::KeepSpareHandle(LibraryHandle handle) {
+  absl::MutexLock lock(&handles_mutex_);
+  spare_handles_.push_back(std::move(handle));
 }
 
 absl::Status Gpu::EnqueueProducts(cudaStream_t stream, absl::FunctionRef<absl::Status()> enqueue) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cublasLt.h>
 #include <cuda_runtime.h>
 
 #include <cstddef>
@@ -7,6 +8,7 @@
 #include <memory>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
@@ -24,6 +26,7 @@ template <class Handle, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, HandleDeleter<Handle, kDestroy>>;
 
 using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
+using LibraryHandle = Owned<cublasLtHandle_t, cublasLtDestroy>;
 using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 
 struct GpuMemoryDeleter {
@@ -41,6 +44,7 @@ class Gpu {
   int architecture() const { return architecture_; }  // 90 for sm_90
   int multiprocessors() const { return multiprocessors_; }
   int64_t memory_bytes() const { return memory_bytes_; }
+  int64_t cache_bytes() const { return cache_bytes_; }  // of L2
   bool has_fp8_tensor_cores() const { return architecture_ >= 89; }
 
   // Makes this the calling thread's device. Every entry point of the back end begins with it.
@@ -55,6 +59,11 @@ class Gpu {
   absl::StatusOr<OwnedEvent> CreateEvent(unsigned flags);
   absl::StatusOr<OwnedStream> CreateStream();
 
+  // Destroying a handle waits for the whole device, which would break another thread's capture, so
+  // streams pass theirs on. Null if there is none.
+  LibraryHandle TakeSpareHandle();
+  void KeepSpareHandle(LibraryHandle handle);
+
   // Calls `enqueue`, which may put cuBLASLt's kernels on `stream`. On GPUs with tensor memory they
   // then run after those of all earlier calls: CUDA 13.0's give wrong results beside one another
   // (NVIDIA bug 5807900).
@@ -66,6 +75,10 @@ class Gpu {
   const int architecture_;
   const int multiprocessors_;
   const int64_t memory_bytes_;
+  const int64_t cache_bytes_;
+
+  absl::Mutex handles_mutex_;
+  std::vector<LibraryHandle> spare_handles_ ABSL_GUARDED_BY(handles_mutex_);
 
   mutable absl::Mutex health_mutex_;
   absl::Status health_ ABSL_GUARDED_BY(health_mutex_);

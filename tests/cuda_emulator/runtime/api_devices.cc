@@ -113,6 +113,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
     properties->major = architecture.number / 10;
     properties->minor = architecture.number % 10;
     properties->totalGlobalMem = TheMachine().memory_bytes;
+    properties->l2CacheSize = 4096;  // small, since the tuner fills it for each run
     properties->multiProcessorCount = architecture.multiprocessors;
     properties->maxThreadsPerMultiProcessor = architecture.multiprocessor_threads;
     properties->maxThreadsPerBlock = kMostBlockThreads;
