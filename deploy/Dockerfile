@@ -18,11 +18,11 @@ RUN cmake -B /build -G Ninja -DFP8SERVE_TESTS=OFF -DFP8SERVE_CUDA=OFF \
  && cpack --config /build/CPackConfig.cmake
 
 FROM ${BASE} AS cpu
-RUN --mount=type=bind,from=build,source=/build,target=/build \
-    apt-get update \
- && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends /build/*.deb \
+COPY --from=build /build/*.deb /tmp/
+RUN apt-get update \
+ && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends /tmp/*.deb \
  && apt-get clean \
- && rm -rf /var/lib/apt/lists/* \
+ && rm -rf /var/lib/apt/lists/* /tmp/*.deb \
  && useradd --uid 10001 --user-group --no-log-init --home-dir /models fp8serve \
  && install -d /models \
  && install -d -o fp8serve -g fp8serve /state
