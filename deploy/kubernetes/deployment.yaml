@@ -50,6 +50,8 @@ spec:
             - --state-dir=/state
             - --device=cuda
             - --log-format=json
+            # Clients look for new replicas only when a connection ends.
+            - --max-connection-age-secs=60
             - --exit-delay-secs=10
             - --exit-timeout-secs=30
           ports:
