@@ -36,6 +36,8 @@ class InferSplitter {
     std::string header;
     const bool parsed = ForEachField([&](uint32_t tag) { return ReadRequestField(tag, header); }) &&
                         split_.header.ParseFromString(header);
+    // Protobuf keeps a string that it refuses for not being UTF-8, and a reply would echo it.
+    if (!parsed) split_.header.Clear();
     if (is_too_long()) return TooManyBytes("the message has", message_bytes_, max_bytes_);
     if (parsed || !refusal_.ok()) return refusal_;
     return absl::InvalidArgumentError("the message is not a valid ModelInferRequest");

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_join.h"
 #include "proto/inference.pb.h"
 #include "server/rpc/infer_reply.h"
 #include "tests/support/status_matchers.h"
@@ -188,6 +189,21 @@ TEST(InferRequestTest, WhatItAcceptsOfADamagedMessageIsWhatProtobufReads) {
     ASSERT_EQ(std::ssize(decoded.request.inputs), parsed.inputs_size()) << trial;
   }
   EXPECT_GT(accepted, 1000);
+}
+
+// A client that cannot parse one reply loses its whole stream.
+TEST(InferReplyTest, AStreamErrorParsesWhicheverByteOfTheRequestIsNotUtf8) {
+  const google::protobuf::LogSilencer quiet;
+  const std::string original = WireOf(kRawRequest);
+  for (size_t at = 0; at < original.size(); ++at) {
+    std::string wire = original;
+    wire[at] = '\xFF';
+    DecodedRequest decoded;
+    const absl::Status status = DecodeInPieces(wire, decoded);
+    if (status.ok()) continue;
+    inference::ModelStreamInferResponse reply;
+    EXPECT_TRUE(reply.ParseFromString(absl::StrJoin(EncodeStreamError(decoded, status), ""))) << at;
+  }
 }
 
 TEST(InferReplyTest, HandsALargeOutputOverWithoutCopyingIt) {
