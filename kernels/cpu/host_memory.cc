@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "absl/base/config.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/scalar_math.h"
 
@@ -12,7 +13,11 @@ namespace fp8serve::cpu {
 namespace {
 
 constexpr int64_t kAllocationAlignment = 256;
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+constexpr int64_t kLeastMappedBytes = int64_t{256} << 20;  // it sees no bounds in a mapping
+#else
 constexpr int64_t kLeastMappedBytes = int64_t{128} << 10;
+#endif
 constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 constexpr int64_t kAddressSpaceBytes = int64_t{1} << 47;
 
@@ -52,8 +57,11 @@ absl::StatusOr<HostMemory> HostAllocator::Allocate(int64_t bytes) {
     return absl::InvalidArgumentError(absl::StrCat("cannot allocate ", bytes, " bytes"));
   std::byte* data = nullptr;
   if (bytes < kLeastMappedBytes) {
-    const int64_t rounded = RoundUp(Max<int64_t>(bytes, 1), kAllocationAlignment);
-    data = static_cast<std::byte*>(std::aligned_alloc(kAllocationAlignment, rounded));
+    // Unlike aligned_alloc, it takes the exact size, for a sanitizer to check.
+    void* block = nullptr;
+    if (posix_memalign(&block, kAllocationAlignment, Max<int64_t>(bytes, 1)) == 0) {
+      data = static_cast<std::byte*>(block);
+    }
   } else if (bytes < kAddressSpaceBytes) {
     data = MapPages(bytes);
   }
