@@ -31,12 +31,12 @@ absl::StatusOr<std::string> NumericHost(std::string host) {
   return found->ai_family == AF_INET ? text.data() : absl::StrCat("[", text.data(), "]");
 }
 
-HttpEndpoint::Pages MonitoringPages(ModelRegistry& registry) {
+HttpEndpoint::Pages MonitoringPages(ModelRegistry& registry, const RpcServer& rpc) {
   const auto probe = [](const absl::Status& health) -> absl::StatusOr<std::string> {
     RETURN_IF_ERROR(health);
     return "ok\n";
   };
-  return {{"/metrics", [&] { return ScrapeMetrics(registry); }},
+  return {{"/metrics", [&] { return ScrapeMetrics(registry, rpc.unsent_bytes()); }},
           {"/livez", [&, probe] { return probe(registry.Liveness()); }},
           {"/readyz", [&, probe] { return probe(registry.Readiness()); }}};
 }
@@ -70,7 +70,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const ServerOptions& opti
   if (options.metrics_port >= 0) {
     ASSIGN_OR_RETURN(server->http_,
                      HttpEndpoint::Start(listen.host, static_cast<int>(options.metrics_port),
-                                         MonitoringPages(registry)));
+                                         MonitoringPages(registry, *server->rpc_)));
   }
   return server;
 }

@@ -47,8 +47,8 @@ class Server {
   ModelRegistry registry_;
   SharedMemory shared_memory_;
   // Last, so that they stop first.
-  std::unique_ptr<HttpEndpoint> http_;
   std::unique_ptr<RpcServer> rpc_;
+  std::unique_ptr<HttpEndpoint> http_;
 };
 
 }  // namespace fp8serve

@@ -103,7 +103,9 @@ void AddScales(ServedModel& served, MetricPage& page) {
   for (const SlotReport& slot : served.model().Slots()) {
     const Labels labels = {
         {"model", served.name()}, {"tensor", slot.name}, {"device", slot.device}};
-    page.Gauge("fp8serve_scale", "The activation scale of the next step.", labels, slot.scale);
+    if (served.model().description().recipe != Recipe::kPerToken) {
+      page.Gauge("fp8serve_scale", "The activation scale of the next step.", labels, slot.scale);
+    }
     page.Gauge("fp8serve_amax", "The largest magnitude in the last step.", labels, slot.amax);
     page.Counter("fp8serve_rescales_total", "Steps that the guard cast again.", labels,
                  slot.rescales);
@@ -145,10 +147,11 @@ void AddProcess(MetricPage& page) {
 
 }  // namespace
 
-std::string ScrapeMetrics(ModelRegistry& registry) {
+std::string ScrapeMetrics(ModelRegistry& registry, int64_t unsent_bytes) {
   MetricPage page;
   page.Gauge("fp8serve_build_info", "Always 1.", {{"version", FP8SERVE_VERSION}}, 1);
   page.Gauge("fp8serve_ready", "1 while the server is ready.", {}, registry.Readiness().ok());
+  page.Gauge("fp8serve_unsent_bytes", "Replies that clients have yet to read.", {}, unsent_bytes);
   for (auto& [model, counts] : registry.metrics().CountsByModel()) {
     AddTraffic(model, std::move(counts), page);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "server/models/model_registry.h"
@@ -7,6 +8,6 @@
 namespace fp8serve {
 
 // Every metric in Prometheus's text format. Gauges and scales are read now, not kept.
-std::string ScrapeMetrics(ModelRegistry& registry);
+std::string ScrapeMetrics(ModelRegistry& registry, int64_t unsent_bytes);
 
 }  // namespace fp8serve

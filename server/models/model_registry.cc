@@ -31,6 +31,12 @@ void LogLoaded(const std::string& name, const ModelDescription& description, Dur
        {"seconds", absl::StrFormat("%.3f", ToSeconds(time))}});
 }
 
+void WarnIfFrozen(ServedModel& served) {
+  if (served.scaling() == nullptr || !served.scaling()->frozen()) return;
+  Log(LogLevel::kWarning, "unloading drops the frozen scales; --state-dir would keep them",
+      {{"model", served.name()}});
+}
+
 }  // namespace
 
 ModelRegistry::ModelRegistry(ModelCatalog catalog, const Limits& limits, Loader loader)
@@ -114,6 +120,7 @@ absl::Status ModelRegistry::Unload(const std::string& name) {
     return absl::IsNotFound(found) && catalog_.Contains(name) ? absl::OkStatus() : found;
   }
   SetNote(name, "UNLOADING");
+  if (const auto served = Find(name); served.ok() && state_ == nullptr) WarnIfFrozen(**served);
   Replace(name, {});
   TrimHeap();
   SetNote(name, "UNAVAILABLE", "unloaded");

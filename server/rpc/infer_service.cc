@@ -71,6 +71,12 @@ class InferCall final : public QueuedRequest {
 
   void Finish() override {
     const TimePoint start = Now();
+    // A client that has given up may be using its memory for something else.
+    const auto& ranges = decoded_.output_ranges;
+    if (job.result.ok() && std::any_of(ranges.begin(), ranges.end(),
+                                       [](const auto& range) { return range.has_value(); })) {
+      if (absl::Status gone = exchange_->CheckAbandoned(); !gone.ok()) job.result = std::move(gone);
+    }
     absl::StatusOr<OutboundMessage> reply =
         job.result.ok() ? EncodeInferReply(decoded_, *std::move(job.result), in_stream_)
                         : job.result.status();
@@ -101,7 +107,8 @@ class InferCall final : public QueuedRequest {
     ASSIGN_OR_RETURN(job, model.Admit(decoded_.request));
     dtype_ = job.key.dtype;
     ASSIGN_OR_RETURN(const int64_t output_bytes, CheckOutputSizes());
-    if (const int64_t unsent = exchange_->unsent_bytes(); unsent > limits.max_unsent_bytes) {
+    if (const int64_t unsent = exchange_->unsent_bytes();
+        unsent > limits.max_unsent_bytes && !exchange_->CancelStalledReader()) {
       return absl::UnavailableError(absl::StrFormat(
           "clients have yet to read %d bytes of replies, and the limit is %d (--max-unsent-bytes)",
           unsent, limits.max_unsent_bytes));

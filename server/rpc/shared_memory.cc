@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <shared_mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -26,6 +27,8 @@ struct OpenRegion {
 
   const RegionInfo info;
   const int file;
+  mutable std::shared_mutex write_mutex;  // shared by writes, and guards `unregistered`
+  mutable bool unregistered = false;
 };
 
 namespace {
@@ -86,6 +89,8 @@ absl::StatusOr<std::string> RegionRange::Read() const {
 
 absl::Status RegionRange::Write(std::string_view data) const {
   if (std::ssize(data) > bytes_) return absl::InternalError("an output outgrew its range");
+  const std::shared_lock lock(region_->write_mutex);
+  if (region_->unregistered) return UnknownRegion(region_->info.name);
   return TransferAll(*region_, start_, std::ssize(data), [&](int64_t done) {
     return pwrite(region_->file, &data[done], data.size() - done, start_ + done);
   });
@@ -116,8 +121,12 @@ absl::Status SharedMemory::Register(const RegionInfo& info) {
 absl::Status SharedMemory::Unregister(const std::string& name) {
   RETURN_IF_ERROR(CheckEnabled());
   const std::lock_guard lock(mutex_);
-  if (name.empty()) regions_.clear();
-  regions_.erase(name);
+  std::erase_if(regions_, [&](const auto& named) {
+    if (!name.empty() && name != named.first) return false;
+    const std::lock_guard no_writes(named.second->write_mutex);
+    named.second->unregistered = true;
+    return true;
+  });
   return absl::OkStatus();
 }
 

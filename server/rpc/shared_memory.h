@@ -31,7 +31,7 @@ struct RegionPlace {
 
 struct OpenRegion;
 
-// A checked range of a region. It stays usable after the region is unregistered.
+// A checked range of a region. Once Unregister has returned, nothing is written to it.
 class RegionRange {
  public:
   RegionRange(std::shared_ptr<const OpenRegion> region, int64_t start, int64_t bytes)

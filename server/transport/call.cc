@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
+#include "server/support/log.h"
 
 namespace fp8serve {
 namespace {
@@ -12,6 +13,7 @@ namespace {
 constexpr size_t kStreamWindowMessages = 64;
 constexpr int64_t kStreamWindowBytes = 64 << 20;
 
+constexpr auto kStallTime = std::chrono::seconds(1);
 constexpr auto kWatchInterval = std::chrono::milliseconds(200);
 
 std::string_view FindHeader(const grpc::ServerContext& context, std::string_view key) {
@@ -46,6 +48,21 @@ class Call::PendingExchange final : public Exchange {
   }
 
   int64_t unsent_bytes() const override { return call_->host_.unsent_bytes; }
+
+  bool CancelStalledReader() override {
+    CallHost& host = call_->host_;
+    std::unique_lock lock(host.mutex);
+    if (host.writers.empty() || Now() - host.writers.begin()->first.first < kStallTime)
+      return false;
+    const std::weak_ptr<Call> oldest = host.writers.extract(host.writers.begin()).mapped();
+    lock.unlock();
+    if (const std::shared_ptr<Call> stalled = oldest.lock()) {
+      Log(LogLevel::kWarning, "cancelled a call whose client has stopped reading",
+          {{"peer", stalled->context_.peer()}});
+      stalled->context_.TryCancel();
+    }
+    return true;
+  }
 
   void Reply(absl::StatusOr<OutboundMessage> reply) override {
     call_->SetReply(*std::exchange(slot_, nullptr), std::move(reply));
@@ -132,6 +149,10 @@ void Call::OnRead(bool ok) {
 void Call::OnWritten(bool ok) {
   const std::lock_guard lock(mutex_);
   writing_ = false;
+  {
+    const std::lock_guard host_lock(host_.mutex);
+    host_.writers.erase({write_start_, this});
+  }
   if (!ok) cancelled_ = finished_ = true;
   if (finished_) return;
   RetireFirstSlot();
@@ -159,7 +180,7 @@ void Call::Handle(const std::shared_ptr<const ReceivedMessage>& message) {
     const std::lock_guard lock(mutex_);
     exchange = std::make_unique<PendingExchange>(shared_from_this(), slots_.emplace_back());
     slots_.back().request_bytes = bytes;
-    slot_request_bytes_ += bytes;
+    slot_bytes_ += bytes;
     const std::lock_guard host_lock(host_.mutex);
     if (!owed_ && !host_.draining) {
       owed_ = true;
@@ -196,6 +217,7 @@ void Call::Handle(const std::shared_ptr<const ReceivedMessage>& message) {
 void Call::SetReply(Slot& slot, absl::StatusOr<OutboundMessage> reply) {
   const std::lock_guard lock(mutex_);
   slot.reply_bytes = reply.ok() ? MessageBytes(*reply) : 0;
+  slot_bytes_ += slot.reply_bytes;
   host_.unsent_bytes += slot.reply_bytes;
   slot.reply = std::move(reply);
   Advance();
@@ -241,6 +263,11 @@ void Call::SendFirstReply() {
   }
   const grpc::ByteBuffer buffer = ToByteBuffer(*std::move(reply));
   writing_ = true;
+  write_start_ = Now();
+  {
+    const std::lock_guard host_lock(host_.mutex);
+    host_.writers.emplace(std::pair(write_start_, this), weak_from_this());
+  }
   if (is_unary()) {
     finished_ = true;
     stream_.WriteAndFinish(buffer, {}, grpc::Status::OK, Begin(write_));
@@ -251,7 +278,7 @@ void Call::SendFirstReply() {
 
 void Call::RetireFirstSlot() {
   const Slot& slot = slots_.front();
-  slot_request_bytes_ -= slot.request_bytes;
+  slot_bytes_ -= slot.request_bytes + slot.reply_bytes;
   host_.unsent_bytes -= slot.reply_bytes;
   host_.trimmer.NoteFreed(slot.request_bytes + slot.reply_bytes);
   slots_.pop_front();
@@ -265,7 +292,7 @@ void Call::Finish(const absl::Status& status) {
 bool Call::WantsMessage() const {
   if (finished_ || reading_ || client_done_) return false;
   return is_unary() || (!host_.draining && slots_.size() < kStreamWindowMessages &&
-                        slot_request_bytes_ < kStreamWindowBytes);
+                        slot_bytes_ < kStreamWindowBytes);
 }
 
 }  // namespace fp8serve

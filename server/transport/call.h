@@ -19,6 +19,7 @@
 #include <mutex>
 #include <optional>
 
+#include "server/support/clock.h"
 #include "server/support/heap.h"
 #include "server/support/task_thread.h"
 #include "server/transport/grpc_support.h"
@@ -43,10 +44,11 @@ struct CallHost {
   std::atomic<int64_t> unsent_bytes = 0;
   std::atomic<bool> draining = false;
 
-  std::mutex mutex;  // guards the next three; never taken before a call's own
+  std::mutex mutex;  // guards the next four; never taken before a call's own
   int64_t calls = 0;
   int64_t owed_calls = 0;  // those that had a message handled before draining began
   std::map<const Call*, std::weak_ptr<Call>> streams;
+  std::map<std::pair<TimePoint, const Call*>, std::weak_ptr<Call>> writers;  // by their start
   std::condition_variable call_ended;
 
   HeapTrimmer trimmer;
@@ -120,7 +122,8 @@ class Call : public std::enable_shared_from_this<Call> {
   Operation done_{&Call::OnDone, this};
 
   std::deque<Slot> slots_;  // messages whose replies have not been sent, oldest first
-  int64_t slot_request_bytes_ = 0;
+  int64_t slot_bytes_ = 0;  // of their requests and replies
+  TimePoint write_start_;
   bool reading_ = false;  // until the message has been handed over, which keeps them in order
   bool writing_ = false;
   bool client_done_ = false;

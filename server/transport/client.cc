@@ -21,9 +21,6 @@ namespace {
 
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> MakeChannelCredentials(
     const ClientOptions& options) {
-  if (options.tls_cert.empty() != options.tls_key.empty()) {
-    return absl::InvalidArgumentError("--tls-cert and --tls-key go together");
-  }
   if (!options.tls && options.tls_ca.empty() && options.tls_cert.empty()) {
     return grpc::InsecureChannelCredentials();
   }

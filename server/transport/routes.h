@@ -32,6 +32,8 @@ class Exchange {
   virtual std::string_view Header(std::string_view key) const = 0;
   // Of all replies that the server has ready and clients have yet to take.
   virtual int64_t unsent_bytes() const = 0;
+  // Cancels the call whose client has kept a reply waiting longest, if that is a second or more.
+  virtual bool CancelStalledReader() { return false; }
   // At most once. An error ends the call, also if it is a stream.
   virtual void Reply(absl::StatusOr<OutboundMessage> reply) = 0;
 };

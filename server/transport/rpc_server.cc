@@ -12,7 +12,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <deque>
+#include <filesystem>
 #include <map>
 #include <thread>
 #include <utility>
@@ -67,6 +69,11 @@ absl::Status CheckSocketIsFree(const std::string& path) {
   address.sun_family = AF_UNIX;
   if (path.size() >= sizeof(address.sun_path)) {
     return absl::InvalidArgumentError(absl::StrCat("--unix-socket: the path is too long: ", path));
+  }
+  const std::filesystem::path folder = std::filesystem::path(path).parent_path() / ".";
+  if (access(folder.c_str(), W_OK) != 0) {
+    const int error = errno;
+    return absl::ErrnoToStatus(error, "--unix-socket: cannot create " + path);
   }
   path.copy(address.sun_path, path.size());
   const int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -151,6 +158,7 @@ class GrpcServer final : public RpcServer {
   }
 
   int port() const override { return port_; }
+  int64_t unsent_bytes() const override { return host_.unsent_bytes; }
 
   bool Drain(Duration timeout) override {
     std::unique_lock lock(host_.mutex);

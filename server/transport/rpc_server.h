@@ -38,6 +38,8 @@ class RpcServer {
   virtual ~RpcServer() = default;
 
   virtual int port() const = 0;
+  // Of replies that clients have yet to take.
+  virtual int64_t unsent_bytes() const = 0;
 
   // Waits until every message that has been handled has its reply sent, and ends the streams. New
   // calls are still handled meanwhile. False if `timeout` passed first.

@@ -56,12 +56,16 @@ def test_sigterm_finishes_what_was_accepted(slow):
         assert server.stop(None) == 0
 
 
-def test_sigterm_under_traffic_gives_answers_or_unavailable(exact):
-    with Server(exact.folder) as server:
+def test_sigterm_under_traffic_loses_no_accepted_request(exact):
+    with Server(exact.folder, "--log-level", "debug") as server:
         with traffic(lambda seed: assert_serves(server, exact, 50, seed), 4) as outcomes:
             wait_until(lambda: server.metric("fp8serve_requests_total") > 100, "traffic")
             assert server.stop() == 0
-        assert set(outcomes) <= {"OK", "UNAVAILABLE"}
+        # gRPC itself cancels a call that crosses its GOAWAY, before the server hears of it.
+        assert set(outcomes) <= {"OK", "UNAVAILABLE", "CANCELLED"}
+        handled = [event["code"] for event in server.events("request")]
+        assert set(handled) <= {"OK", "UNAVAILABLE"}
+        assert handled.count("OK") == outcomes["OK"]
 
 
 def test_during_the_exit_delay_it_serves_but_is_not_ready(exact):
@@ -125,6 +129,10 @@ def test_an_old_connection_is_retired_without_failing_a_call(exact, slow):
 def test_unix_socket(exact):
     with tempfile.TemporaryDirectory() as short_folder:
         path = f"{short_folder}/socket"
+        no_folder = run_cli(
+            "serve", "--demo", "--unix-socket", f"{path}/s", env=FREE_PORTS, expect=1
+        )
+        assert "--unix-socket: cannot create" in no_folder.stderr
         with Server(exact.folder, "--unix-socket", path) as server:
             second = run_cli("serve", "--demo", "--unix-socket", path, env=FREE_PORTS, expect=1)
             assert "in use" in second.stderr

@@ -4,6 +4,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 from serving import BINARY, Server, run_cli, wait_until
@@ -14,7 +15,6 @@ from support import (
     assert_serves,
     measures_memory,
     occupied,
-    open_channel,
     outcome_of,
     raw_request,
     refused,
@@ -58,18 +58,23 @@ def test_a_full_queue_refuses_at_once_and_for_that_model_alone(exact, slow):
             assert_right(call.output(), slow, x)
 
 
-def test_replies_that_nobody_reads_are_bounded(exact):
+def test_a_client_that_stops_reading_is_bounded_and_then_makes_way(exact):
     request = raw_request("exact", exact.random_input(8192))
-    with Server(exact.folder, "--max-unsent-bytes", "4MiB") as server, open_channel(server) as line:
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(line)
-        unread = stub.ModelStreamInfer(iter([request] * 1000))
-        wait_until(
-            lambda: server.samples("fp8serve_requests_total", code="UNAVAILABLE"), "a refusal"
-        )
-        with refused("UNAVAILABLE", "--max-unsent-bytes"):
-            wait_until(lambda: assert_serves(server, exact), "a refusal of this client")
-        unread.cancel()
-        wait_until(lambda: outcome_of(lambda: assert_serves(server, exact)) == "OK", "recovery")
+    with Server(exact.folder, "--max-unsent-bytes", "4MiB") as server:
+        with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            unread = stub.ModelStreamInfer(iter([request] * 1000))
+            cancellation = "cancelled a call whose client has stopped reading"
+
+            def is_over_the_limit():
+                return server.metric("fp8serve_unsent_bytes") > 4 * MIB
+
+            wait_until(lambda: is_over_the_limit() or server.events(cancellation), "a pile")
+            wait_until(lambda: outcome_of(lambda: assert_serves(server, exact)) == "OK", "service")
+            server.wait_for_event(cancellation)
+            with refused("CANCELLED"):
+                list(unread)
+        wait_until(lambda: server.metric("fp8serve_unsent_bytes") == 0, "the replies to go")
 
 
 @measures_memory

@@ -53,6 +53,7 @@ def test_per_token_results_do_not_depend_on_batch_mates(tmp_path):
             calls = [Pending(server, "slow", each) for each in (np.eye(8, dtype="f") * 1e4, x)]
             wait_for_queue(server, "slow", 2)
         assert relative_error(calls[1].output(), alone) == 0
+        assert server.samples("fp8serve_amax") and not server.samples("fp8serve_scale")
         assert steps_of_up_to(server, 16) - steps_of_up_to(server, 8) == 1
 
 

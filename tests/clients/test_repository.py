@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from mlp_models import relative_error, write_mlp_model
-from serving import Server, wait_until
+from serving import Server, run_cli, wait_until
 from support import (
     MIB,
     Pending,
@@ -59,6 +59,15 @@ def test_load_reload_and_unload(tmp_path):
         assert not server.samples("fp8serve_weight_bytes", model="b")
         with refused("NOT_FOUND"):
             assert_serves(server, replaced)
+
+
+def test_an_unload_warns_that_frozen_scales_are_lost(tmp_path):
+    model = write_mlp_model(tmp_path / "a")
+    with managed(tmp_path) as server:
+        server.infer("a", {"hidden_states": model.random_input(1)})
+        run_cli("scales", "a", "freeze", "--server", server.address)
+        server.client.unload_model("a")
+    assert "drops the frozen scales" in "".join(server.log)
 
 
 def overwrite(path):

@@ -4,8 +4,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from serving import Server
-from support import assert_right, assert_serves, outcome_of, refused, traffic
+from serving import Server, wait_until
+from support import (
+    Pending,
+    assert_right,
+    assert_serves,
+    outcome_of,
+    refused,
+    traffic,
+    wait_for_queue,
+)
 from tritonclient.utils import shared_memory
 
 KEY = f"/fp8serve-test-{os.getpid()}"
@@ -104,3 +112,27 @@ def test_a_region_that_its_owner_shrinks_gives_errors(server, exact, memory):
             assert outcome_of(lambda: infer_in_place(server)) == "OK"
     assert set(outcomes) <= {"OK", "INVALID_ARGUMENT"}
     assert_serves(server, exact)
+
+
+@pytest.mark.parametrize("ending", ["unregister", "cancel"])
+def test_nothing_is_written_once_the_client_has_let_go(slow, ending):
+    x = slow.random_input(1024)  # one step, which nothing interrupts
+    memory = shared_memory.create_shared_memory_region("late", KEY + "-late", x.nbytes)
+    output = triton.InferRequestedOutput("output")
+    output.set_shared_memory("late", x.nbytes)
+    with Server(slow.folder, "--allow-client-shm", "--threads", 1) as server:
+        try:
+            server.client.register_system_shared_memory("late", KEY + "-late", x.nbytes)
+            call = Pending(server, "slow", x, outputs=[output])
+            wait_until(lambda: server.metric("fp8serve_queued_bytes") > 0, "the request")
+            wait_for_queue(server, "slow", 0)
+            if ending == "cancel":
+                call.cancel()
+            else:
+                server.client.unregister_system_shared_memory("late")
+                with refused("NOT_FOUND", "'late'"):
+                    call.output()
+            wait_until(lambda: server.metric("fp8serve_requests_total") == 1, "its end")
+            assert not shared_memory.get_contents_as_numpy(memory, np.float32, x.shape).copy().any()
+        finally:
+            shared_memory.destroy_shared_memory_region(memory)
