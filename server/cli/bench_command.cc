@@ -194,7 +194,7 @@ class BenchCommand final : public Command {
   }
 
   absl::Status BenchServer() {
-    ASSIGN_OR_RETURN(const auto client, Client::Create(connection_));
+    ASSIGN_OR_RETURN(const auto client, MakeClient(connection_));
     const auto time = [&](const char* method, const google::protobuf::MessageLite& request) {
       absl::StatusOr<LoadResult> result = TimeServer(*client, KServePath(method), request, load_);
       if (!result.ok()) result = FromServer(result.status(), connection_);

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "kernels/cpu/cpu_device.h"
+#include "server/cli/command.h"
 
 namespace fp8serve {
 namespace {
@@ -15,8 +16,11 @@ void DeclareOptionFlags(Flags& flags, ModelOptions& options, bool storage_only) 
     const auto set = [name = option.name, &options](const std::string& value) {
       return SetModelOption(name, value, options);
     };
-    flags.Parsed(std::string("--") + option.name, option.value_name, option.help, set).repeatable =
-        option.repeatable;
+    const bool is_switch = std::string_view(option.value_name) == "BOOL";
+    flags
+        .Parsed(std::string("--") + option.name, is_switch ? "" : option.value_name, option.help,
+                set)
+        .repeatable = option.repeatable;
   }
 }
 
@@ -51,6 +55,13 @@ void DeclareClientFlags(Flags& flags, ClientOptions& options) {
   flags.Text("--tls-key", "FILE", options.tls_key, "Its key");
   flags.Text("--token-file", "FILE", options.token_file, "Send its first line as a bearer token");
   flags.Number("--timeout", options.timeout_seconds, 0, 1e6, "Seconds for each call; 0: no limit");
+}
+
+absl::StatusOr<std::unique_ptr<Client>> MakeClient(const ClientOptions& options) {
+  if (options.tls_cert.empty() != options.tls_key.empty()) {
+    return UsageError("--tls-cert and --tls-key go together");
+  }
+  return Client::Create(options);
 }
 
 }  // namespace fp8serve

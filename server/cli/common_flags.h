@@ -17,5 +17,7 @@ void DeclareStorageFlags(Flags& flags, ModelOptions& options);
 void DeclareDeviceFlags(Flags& flags, DeviceOptions& options);
 
 void DeclareClientFlags(Flags& flags, ClientOptions& options);
+// Checks those flags first.
+absl::StatusOr<std::unique_ptr<Client>> MakeClient(const ClientOptions& options);
 
 }  // namespace fp8serve

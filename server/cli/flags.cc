@@ -58,8 +58,8 @@ Flag& Flags::Parsed(std::string name, std::string value_name, std::string help,
 
 Flag& Flags::Switch(std::string name, bool& value, std::string help) {
   return Parsed(std::move(name), "", std::move(help), [&value](const std::string& text) {
-    value = text == "1";
-    return absl::OkStatus();
+    if (absl::SimpleAtob(text, &value)) return absl::OkStatus();
+    return NotWhatWasExpected(text, "true or false");
   });
 }
 

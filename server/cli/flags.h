@@ -25,7 +25,7 @@ struct Flag {
   }
 
   std::string name;        // "--grpc-port"; with no dashes, a positional argument
-  std::string value_name;  // for the help; empty for a switch, whose value is "1" or "0"
+  std::string value_name;  // for the help; empty for a switch, which alone means "true"
   std::string help;
   Parser parse;  // called for each occurrence
   std::string default_text;

@@ -17,7 +17,7 @@ class HealthCommand final : public Command {
   }
 
   absl::Status Run() override {
-    ASSIGN_OR_RETURN(const auto client, Client::Create(connection_));
+    ASSIGN_OR_RETURN(const auto client, MakeClient(connection_));
     inference::ServerLiveResponse live;
     inference::ServerReadyResponse ready;
     RETURN_IF_ERROR(FromServer(

@@ -41,7 +41,7 @@ class InferCommand final : public Command {
       return UsageError("a .npy file holds one output; use a .safetensors file for several");
     }
     ASSIGN_OR_RETURN(std::vector<HostTensor> inputs, ReadInputFile(input_));
-    ASSIGN_OR_RETURN(const auto client, Client::Create(connection_));
+    ASSIGN_OR_RETURN(const auto client, MakeClient(connection_));
     inference::ModelInferResponse response;
     RETURN_IF_ERROR(
         FromServer(client->Call(KServePath("ModelInfer"),

@@ -94,7 +94,7 @@ class ScalesCommand final : public Command {
 
   absl::Status Run() override {
     if (margin_ >= 0 && action_ != "freeze") return UsageError("--margin goes with freeze");
-    ASSIGN_OR_RETURN(client_, Client::Create(connection_));
+    ASSIGN_OR_RETURN(client_, MakeClient(connection_));
     RETURN_IF_ERROR(Act());
     if (!watch_) return absl::OkStatus();
     CatchInterruption();

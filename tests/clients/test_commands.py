@@ -37,7 +37,11 @@ def infer(server, tmp_path):
         "serve --demo --max-message-bytes 2GiB",
         "serve --demo --max-queue-bytes 1.5GiB",
         "serve --demo --exit-delay-secs nan",
+        "serve --demo=banana",
+        "serve --demo --guard=banana",
         "inspect",
+        "inspect m --json=banana",
+        "health --tls-cert client.crt",
         "infer m --input x.npy",
         "infer m --input x.npy --output y.npy --param layers",
         "bench --tokens 1,,2",
@@ -47,6 +51,35 @@ def infer(server, tmp_path):
 def test_a_usage_error_exits_with_2(arguments):
     result = run_cli(*arguments.split(), expect=2)
     assert result.stderr and not result.stdout
+
+
+@pytest.mark.parametrize(
+    "name", ["token-file", "management-token-file", "tls-client-ca", "tls-cert", "state-dir"]
+)
+def test_an_empty_path_does_not_turn_a_feature_off(name):
+    variable = "FP8SERVE_" + name.upper().replace("-", "_")
+    assert f"--{name}: the path is empty" in run_cli("serve", f"--{name}", "", expect=2).stderr
+    assert f"{variable}: the path is empty" in run_cli("serve", env={variable: ""}, expect=2).stderr
+
+
+@pytest.mark.parametrize("variable", ["FP8SERVE_METRICS_PORT", "FP8SERVE_DEMO"])
+def test_only_its_own_command_minds_a_bad_variable(exact, variable):
+    env = {variable: "tcp://metrics:1"}
+    assert variable in run_cli("serve", env=env, expect=2).stderr
+    run_cli("inspect", exact.folder, env=env)
+
+
+@pytest.mark.parametrize(
+    ("flags", "guarded"), [("--guard", True), ("--guard false", False), ("--guard=false", False)]
+)
+def test_a_switch_takes_a_truth_value_but_not_the_model(fp8, flags, guarded):
+    with Server(*flags.split(), fp8.folder, env={"FP8SERVE_GUARD": str(not guarded)}) as server:
+        response = server.infer("fp8", {"hidden_states": fp8.random_input(1)}).get_response()
+        assert ("saturated" not in response.parameters) == guarded
+
+
+def test_an_error_names_its_flag_once():
+    assert run_cli("serve", "--recipe", "sometimes", expect=2).stderr.count("--recipe") == 1
 
 
 def test_help_and_version():
