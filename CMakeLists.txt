@@ -24,6 +24,13 @@ add_subdirectory(server)
 add_subdirectory(bench/cpu)
 add_subdirectory(bench/gpu)
 
+# With a sanitizer these take longest to optimise, and the suites spend little time in them.
+if(FP8SERVE_SANITIZE AND NOT FP8SERVE_FUZZ)
+  foreach(target fp8serve fp8serve_calibration fp8serve_proto fp8serve_server fp8serve_transport)
+    target_compile_options(${target} PRIVATE -O0)
+  endforeach()
+endif()
+
 # What a user runs, without the tests.
 add_custom_target(product)
 foreach(target fp8serve fp8serve_cuda)
