@@ -18,7 +18,7 @@ namespace {
 constexpr int32_t kTrialPaddingRows = 11;
 constexpr int32_t kTrialSecondLength = 3;
 constexpr int32_t kTrialTableRows = 8;
-// The interface's bound on one FP8 GEMM; tensor cores sum with fewer bits than FP32.
+// The bound on one FP8 GEMM in docs/accuracy.md; tensor cores sum with fewer bits than FP32.
 constexpr double kFp8GemmTolerance = 5e-3;
 
 // A few units of rounding; for FP8, a few codes that round the other way.

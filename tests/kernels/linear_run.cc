@@ -90,7 +90,7 @@ Estimate ExpectProduct(const Values& x, const Values& weight, int64_t inputs, bo
         squares += term * term;
       }
       // FP8 units keep fewer bits than FP32. The root of the squares is the size that the sum has
-      // on average, so this is the interface's bound, held for each element.
+      // on average, so this is the bound on a GEMM, held for each element.
       double error = SumError(inputs) * size + (fp8_input ? kFp8GemmBound * std::sqrt(squares) : 0);
       if (!addend.values.empty()) {
         error += addend.errors[result.values.size()];

@@ -14,7 +14,7 @@
 
 namespace fp8serve::kernel_test {
 
-// The interface's bound on one FP8 GEMM, against the exact product of the same codes.
+// The bound on one FP8 GEMM, against the exact product of the same codes.
 inline constexpr double kFp8GemmBound = 5e-3;
 
 // A block size of 0 spans the matrix.

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 COMPUTE_DTYPES = {"FP32": np.float32, "FP16": np.float16, "BF16": ml_dtypes.bfloat16}
-# The interface's bounds on a block with no FP8.
+# The bounds on a block with no FP8.
 FLOAT_BOUNDS = {"FP32": 1e-5, "FP16": 3e-3, "BF16": 2e-2}
 
 
