@@ -11,6 +11,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/cord.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "kernels/status_macros.h"
 #include "server/cli/command.h"
@@ -95,7 +96,7 @@ absl::Status ApplyFlag(const Flag& flag, const CLI::Option& option) {
     const absl::Status status = flag.parse(value);
     if (status.ok()) continue;
     const std::string message(status.message());
-    return UsageError(message.starts_with(source) ? message : source + ": " + message);
+    return UsageError(message.starts_with(source) ? message : absl::StrCat(source, ": ", message));
   }
   return absl::OkStatus();
 }
