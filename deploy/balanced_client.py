@@ -23,6 +23,8 @@ CHANNEL_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", 5_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+# gRPC cancels a call that crosses a stopping server's GOAWAY.
+RETRIED_STATUSES = {"StatusCode.UNAVAILABLE", "StatusCode.CANCELLED"}
 PAUSES_SECONDS = [0.05, 0.1, 0.2, 0.4, 0.8, 1.6]
 
 
@@ -32,7 +34,7 @@ def connect(target: str) -> triton.InferenceServerClient:
 
 
 def infer(client: triton.InferenceServerClient, *args: Any, **options: Any) -> triton.InferResult:
-    """`client.infer`, tried again after UNAVAILABLE.
+    """`client.infer`, tried again after UNAVAILABLE or CANCELLED.
 
     gRPC's own retryPolicy is not enough: it gives up on a request that is larger than its retry
     buffer, and on one whose reply had begun.
@@ -41,7 +43,7 @@ def infer(client: triton.InferenceServerClient, *args: Any, **options: Any) -> t
         try:
             return client.infer(*args, **options)
         except InferenceServerException as error:
-            if error.status() != "StatusCode.UNAVAILABLE":
+            if error.status() not in RETRIED_STATUSES:
                 raise
         time.sleep(pause * random.uniform(0.5, 1.5))
     return client.infer(*args, **options)

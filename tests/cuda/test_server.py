@@ -53,7 +53,8 @@ def test_two_gpus_each_serve_a_replica(model):
 
 
 def test_running_out_of_memory_fails_one_request(tmp_path):
-    stack = write_mlp_model(tmp_path / "tiny", num_layers=2, linear_dtype="keep")
+    # Wider than the matrices that the check at load times.
+    stack = write_mlp_model(tmp_path / "tiny", 32, 640, num_layers=2, linear_dtype="keep")
     x = stack.random_input(3)
     fault_file = tmp_path / "fault"
     # A GEMM with no residual was not timed at load, and timing it takes memory.
