@@ -34,8 +34,7 @@ TEST(KeepSearchTest, SaysWhatIsInReach) {
 TEST(KeepSearchTest, ReleasesAMatrixThatOnlyHurtsBesideAnother) {
   const std::vector<double> own = {9, 8, 5, 1};
   const auto error = [&](const std::vector<bool>& kept) {
-    return (kept[0] ? 0 : 9) + (kept[2] ? 0 : 5) + (kept[1] || kept[0] ? 0 : 8) +
-           (kept[3] ? 0 : 1);
+    return (kept[0] ? 0 : 9) + (kept[2] ? 0 : 5) + (kept[1] || kept[0] ? 0 : 8) + (kept[3] ? 0 : 1);
   };
   EXPECT_THAT(ValueOf(FindMatricesToKeep(own, 2, error)), ElementsAre(true, false, true, false));
 }
