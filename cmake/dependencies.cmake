@@ -13,3 +13,9 @@ pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
 if(FP8SERVE_TESTS)
   find_package(GTest REQUIRED)
 endif()
+
+# Debian 12's FindCUDAToolkit fails on a toolkit with no nvToolsExt, such as CUDA 13, if this
+# variable says 3.25. Policies do not depend on it.
+if(CMAKE_VERSION VERSION_LESS 3.26)
+  set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
+endif()
