@@ -126,7 +126,7 @@ absl::Status PersistentScaling::Change(const std::function<absl::Status()>& chan
   absl::MutexLock lock(&mutex_);
   const ScalingState before = State();
   RETURN_IF_ERROR(change());
-  const absl::Status saved = Write(State());
+  absl::Status saved = Write(State());
   if (saved.ok()) return saved;
   RETURN_IF_ERROR(control_.Restore(before));
   return absl::InternalError(absl::StrCat(saved.message(), "; the scales are unchanged"));
