@@ -10,4 +10,6 @@ fp8serve_test_executable(emulator_test
 target_include_directories(emulator_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 
 add_test(NAME emulator_test COMMAND emulator_test --gtest_brief=1)
-set_tests_properties(emulator_test PROPERTIES LABELS cuda)
+# Its death tests crash on purpose, which must not count among the reports of scripts/sanitize.
+set_tests_properties(emulator_test PROPERTIES LABELS cuda
+  ENVIRONMENT_MODIFICATION ASAN_OPTIONS=path_list_append:log_path=stderr)
