@@ -57,6 +57,26 @@ unpack_prometheus() {
   [[ -x "$folder/usr/bin/promtool" ]] || say "apt has no Prometheus; its tests will be skipped"
 }
 
+# install_client_tools PYTHON: Triton's perf_analyzer and grpcurl, which Debian does not package,
+# into the cache. A test is skipped if its tool could not be had.
+install_client_tools() {
+  local python="$1" folder="$CACHE/client-tools"
+  if [[ "$(uname -m)" == x86_64 && ! -x "$folder/triton/bin/perf_analyzer" ]]; then
+    say "installing perf_analyzer into $folder"
+    # Later builds need a newer glibc than Debian 12 has. It links to the CUDA runtime.
+    if ! install_packages libb64-0d ||
+      ! "$python" -m pip install --quiet --no-deps --upgrade --target "$folder/triton" \
+        tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79 >&2; then
+      say "perf_analyzer could not be installed; its tests will be skipped"
+    fi
+  fi
+  if command -v micromamba >/dev/null && [[ ! -x "$folder/grpcurl/bin/grpcurl" ]]; then
+    say "installing grpcurl into $folder"
+    micromamba create --yes --quiet --prefix "$folder/grpcurl" --override-channels \
+      --channel conda-forge grpcurl >&2 || say "grpcurl could not be installed; its test will be skipped"
+  fi
+}
+
 # python_environment NAME REQUIREMENTS...: prints the interpreter of an environment that has them.
 python_environment() {
   local folder="$CACHE/venv-$1" wanted file arguments=()

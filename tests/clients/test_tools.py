@@ -1,23 +1,28 @@
-"""Other projects' command-line clients, unmodified, where they are on the PATH."""
+"""Other projects' command-line clients, unmodified: from the PATH, or as scripts/test has them."""
 
 import base64
 import csv
 import json
+import os
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
-from serving import Server
+from serving import CACHE, Server
 from support import FIXTURES, assert_right
 
-needs_grpcurl = pytest.mark.skipif(
-    not shutil.which("grpcurl"), reason="grpcurl is not on the PATH, and Debian 12 has no package"
-)
-needs_perf_analyzer = pytest.mark.skipif(
-    not shutil.which("perf_analyzer"),
-    reason="perf_analyzer is not on the PATH; its wheel needs glibc 2.38, which Debian 12 lacks",
-)
+TOOLS = CACHE / "client-tools"
+ENVIRONMENT = os.environ | {
+    "PATH": f"{os.environ['PATH']}:{TOOLS}/grpcurl/bin:{TOOLS}/triton/bin",
+    "LD_LIBRARY_PATH": f"{TOOLS}/triton/nvidia/cuda_runtime/lib:"
+    + os.environ.get("LD_LIBRARY_PATH", ""),
+}
+
+
+def needs(tool, condition):
+    reason = f"{tool} is not on the PATH, and scripts/test installs it only {condition}"
+    return pytest.mark.skipif(not shutil.which(tool, path=ENVIRONMENT["PATH"]), reason=reason)
 
 
 @pytest.fixture(scope="module")
@@ -27,12 +32,14 @@ def server(exact):
 
 
 def run_tool(*command):
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    result = subprocess.run(
+        list(map(str, command)), env=ENVIRONMENT, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
-@needs_grpcurl
+@needs("grpcurl", "where micromamba is")
 def test_grpcurl(server, exact):
     def call(method, request):
         flags = ["-plaintext", "-d", json.dumps(request), server.address]
@@ -54,7 +61,7 @@ def test_grpcurl(server, exact):
     assert_right(output.reshape(x.shape), exact, x)
 
 
-@needs_perf_analyzer
+@needs("perf_analyzer", "on x86-64")
 @pytest.mark.parametrize(
     "flags",
     [

@@ -14,11 +14,10 @@ import pytest
 import yaml
 from deployment_files import DEPLOY, read_yaml, run, tool
 from mlp_models import write_mlp_model
-from serving import Server, run_cli, wait_until
+from serving import CACHE, Server, run_cli, wait_until
 from tritonclient.utils import InferenceServerException
 
 EMULATOR = os.environ.get("FP8SERVE_EMULATOR_LIBRARY")
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fp8serve"
 SEARCH_PATH = f"{os.environ['PATH']}:{CACHE}/prometheus/usr/bin"
 ALERT_CASES = Path(__file__).with_name("alert_cases.yml")
 

@@ -19,6 +19,8 @@ from tritonclient.utils import np_to_triton_dtype
 
 ROOT = Path(__file__).resolve().parents[2]
 BINARY = os.environ.get("FP8SERVE_BINARY", str(ROOT / "build" / "fp8serve"))
+# Where the scripts put what they install.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fp8serve"
 # Only a failing test waits this long.
 PATIENCE_SECONDS = 120
 
