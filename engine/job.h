@@ -40,8 +40,9 @@ struct BatchKey {
 // A request that Model::Admit has checked.
 struct Job {
   BatchKey key;
-  int64_t tokens = 0;         // unmasked
-  int64_t padded_tokens = 0;  // with the masked ones, which take room in the response
+  int64_t tokens = 0;            // unmasked
+  int64_t padded_tokens = 0;     // with the masked ones, which take room in the response
+  int64_t longest_sequence = 0;  // unmasked tokens that attend to one another; 0 without attention
 
   // Optional, and asked before each step: anything but OK ends the job with that status.
   std::function<absl::Status()> check_abandoned;

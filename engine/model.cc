@@ -6,6 +6,7 @@
 #include <new>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "engine/runtime/admission.h"
@@ -115,8 +116,8 @@ class LoadedModel final : public Model {
       runnable.push_back(job);
     }
     const LanePool::Entry entry = lanes_.Borrow();
+    const absl::Cleanup give_back = [&] { lanes_.Return(entry); };
     entry.replica->Run(entry.lane, runnable, frozen);
-    lanes_.Return(entry);
   }
 
   std::vector<SlotReport> Slots() const override {

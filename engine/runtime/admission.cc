@@ -65,6 +65,7 @@ absl::StatusOr<NamedInputs> NameInputs(const ModelTraits& traits, const Request&
 }
 
 bool ParseLayerIndex(std::string_view text, int32_t& index) {
+  if (text.size() > 10) return false;  // zeros in front would wait in the queue uncounted
   const char* end = text.data() + text.size();
   const auto [stop, error] = std::from_chars(text.data(), end, index);
   return error == std::errc() && stop == end && index >= 0;

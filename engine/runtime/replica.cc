@@ -1,6 +1,7 @@
 #include "engine/runtime/replica.h"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -82,23 +83,37 @@ absl::Status Replica::Prepare(std::span<const BatchKey> keys) {
 }
 
 void Replica::Run(size_t lane, std::span<Job* const> jobs, bool frozen) {
+  try {
+    RunJobs(*lanes_[lane], jobs, frozen);
+  } catch (const std::bad_alloc&) {
+    // A step may still be on its way, and may have moved the device's scales.
+    absl::MutexLock lock(&order_);
+    Stream& stream = lanes_[lane]->stream();
+    absl::Status status = stream.Synchronize();
+    status.Update(scales_->RollBack(stream));
+    status.Update(absl::ResourceExhaustedError("there is not enough host memory for the step"));
+    for (Job* job : jobs) job->result = status;
+  }
+}
+
+void Replica::RunJobs(Lane& lane, std::span<Job* const> jobs, bool frozen) {
   std::vector<Segment> batch;
   int64_t batch_tokens = 0;
   for (Job* job : jobs) {
     if (job->tokens == 0) continue;
     if (job->tokens > options_.step_tokens) {
-      const absl::Status status = RunPieces(*lanes_[lane], *job, frozen);
+      const absl::Status status = RunPieces(lane, *job, frozen);
       if (!status.ok()) job->result = status;
       continue;
     }
     if (batch_tokens + job->tokens > options_.step_tokens) {
-      RunBatch(*lanes_[lane], std::exchange(batch, {}), frozen);
+      RunBatch(lane, std::exchange(batch, {}), frozen);
       batch_tokens = 0;
     }
     batch.push_back({job, 0, job->tokens});
     batch_tokens += job->tokens;
   }
-  RunBatch(*lanes_[lane], std::move(batch), frozen);
+  RunBatch(lane, std::move(batch), frozen);
 }
 
 void Replica::RunBatch(Lane& lane, std::vector<Segment> segments, bool frozen) {

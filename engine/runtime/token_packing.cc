@@ -47,7 +47,13 @@ class SequencePacker {
     for (size_t i = begin; i < packed.size(); ++i) {
       packed[i].sequence_end = static_cast<int32_t>(packed.size());
     }
-    return absl::OkStatus();
+    if (!attends_) return absl::OkStatus();
+    const auto tokens = static_cast<int64_t>(packed.size() - begin);
+    job_.longest_sequence = Max(job_.longest_sequence, tokens);
+    if (tokens <= position_limit_) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat(
+        "sequence ", sequence, " is too long: it has ", tokens, " tokens, and the model has ",
+        position_limit_, " positions; position_ids that start again do not split a row"));
   }
 
  private:

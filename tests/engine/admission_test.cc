@@ -70,7 +70,8 @@ TEST_F(AdmissionTest, WrongDatatypesShapesAndByteCounts) {
 }
 
 TEST_F(AdmissionTest, WrongParameters) {
-  for (const char* layers : {"3", "-1", "1:1", "2:1", "0:4", "", "1:", "1.0", "99999999999"}) {
+  for (const char* layers : {"3", "-1", "1:1", "2:1", "0:4", "", "1:", "1.0", "99999999999",
+                             "00000000000", "0:00000000001"}) {
     EXPECT_TRUE(StackRefuses([&](auto& r) { r.layers = layers; }, {"layers", "0:3"})) << layers;
   }
   EXPECT_TRUE(StackRefuses([](auto& r) { r.block = "attention"; }, {"attention", "mlp"}));

@@ -1,6 +1,7 @@
 // Jobs that share steps, and jobs that take several.
 
 #include <deque>
+#include <new>
 
 #include "tests/engine/test_block.h"
 #include "tests/engine/test_request.h"
@@ -64,6 +65,25 @@ TEST_P(BatchingTest, JobsShareStepsUpToTheBudget) {
   for (const auto& [input, job] : jobs) {
     EXPECT_LE(RelativeError(OutputOf(*job), block.Simulate(input, kUnquantized).output), 1e-5);
   }
+}
+
+TEST_P(BatchingTest, RunningOutOfHostMemoryLeavesTheModelAsItWas) {
+  const TestBlock block({});
+  bool exhausted = true;
+  const auto on_step = [&](int64_t) {
+    if (exhausted) throw std::bad_alloc();
+  };
+  const auto model = ValueOf(Model::Load(block.Spec({}), std::vector{device()}, {16, on_step}));
+  // More often than there are lanes, and each time after the first of three steps.
+  for (int i = 0; i <= model->concurrency(); ++i) {
+    EXPECT_TRUE(
+        FailsWith(TryCompute(*model, block.Input(40)), absl::StatusCode::kResourceExhausted));
+  }
+  exhausted = false;
+  const auto untouched = block.Load(device(), {}, 16);
+  const Values input = block.Input(3, DType::kFp32, 7);
+  EXPECT_EQ(Compute(*model, input), Compute(*untouched, input));
+  EXPECT_EQ(ScalingSnapshot(*model), ScalingSnapshot(*untouched));
 }
 
 TEST_P(BatchingTest, ABadJobFailsAloneAndLeavesNoTrace) {
