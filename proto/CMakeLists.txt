@@ -1,7 +1,7 @@
 # Messages only: server/transport calls methods by their paths, so there are no gRPC stubs to build.
 
 set(generated)
-foreach(name inference health fp8serve)
+foreach(name inference health reflection fp8serve)
   set(stem ${PROJECT_BINARY_DIR}/generated/proto/${name}.pb)
   add_custom_command(
     OUTPUT ${stem}.cc ${stem}.h

@@ -5,7 +5,6 @@ find_package(CLI11 REQUIRED)
 pkg_check_modules(GRPC REQUIRED IMPORTED_TARGET grpc++)
 pkg_check_modules(PROMETHEUS REQUIRED IMPORTED_TARGET prometheus-cpp-core)
 find_library(CIVETWEB civetweb REQUIRED)
-find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
 
 # The only code that sees gRPC's headers.
 fp8serve_library(fp8serve_transport
@@ -22,7 +21,7 @@ fp8serve_library(fp8serve_transport
     transport/tokens.cc
     transport/wire.cc
   PUBLIC fp8serve_backend_api protobuf::libprotobuf Threads::Threads
-  PRIVATE ${GRPC_REFLECTION} PkgConfig::GRPC spdlog::spdlog)
+  PRIVATE PkgConfig::GRPC spdlog::spdlog)
 
 fp8serve_library(fp8serve_server
   SOURCES
@@ -41,6 +40,7 @@ fp8serve_library(fp8serve_server
     rpc/infer_service.cc
     rpc/infer_wire.cc
     rpc/metadata_service.cc
+    rpc/reflection_service.cc
     rpc/repository_service.cc
     rpc/scaling_service.cc
     rpc/shared_memory.cc

@@ -61,12 +61,12 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const ServerOptions& opti
   AddRepositoryRoutes(registry, options.allow_model_control, routes);
   AddScalingRoutes(registry, routes);
   AddSharedMemoryRoutes(server->shared_memory_, routes);
+  AddReflectionRoute(routes);
 
   ListenOptions listen = options.listen;
   ASSIGN_OR_RETURN(listen.host, NumericHost(listen.host));
   server->host_ = listen.host;
-  ASSIGN_OR_RETURN(server->rpc_,
-                   RpcServer::Start(listen, options.limits.max_receiving_bytes, std::move(routes)));
+  ASSIGN_OR_RETURN(server->rpc_, RpcServer::Start(listen, options.limits, std::move(routes)));
   if (options.metrics_port >= 0) {
     ASSIGN_OR_RETURN(server->http_,
                      HttpEndpoint::Start(listen.host, static_cast<int>(options.metrics_port),

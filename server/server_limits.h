@@ -8,6 +8,7 @@ namespace fp8serve {
 struct Limits {
   int64_t max_message_bytes = int64_t{256} << 20;
   int64_t max_request_tokens = 262144;
+  int64_t max_sequence_tokens = 131072;
   int64_t max_batch_tokens = 2048;
 
   // For each model, so that a busy one leaves room for the others.

@@ -7,6 +7,13 @@
 
 namespace fp8serve {
 
+double QueueLoad::ShareOf(const Limits& limits) const {
+  const auto share = [](int64_t part, int64_t whole) { return static_cast<double>(part) / whole; };
+  return std::max({share(tokens, limits.max_queue_tokens),
+                   share(requests, limits.max_queue_requests),
+                   share(bytes, limits.max_queue_bytes)});
+}
+
 absl::Status BatchQueue::CheckRoom(const QueuedRequest& request) const {
   struct Measure {
     const char* unit;

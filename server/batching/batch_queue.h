@@ -38,6 +38,9 @@ struct QueueLoad {
   int64_t requests = 0;  // waiting
   int64_t tokens = 0;    // waiting
   int64_t bytes = 0;     // waiting or running
+
+  // Of the nearest of the queue's limits.
+  double ShareOf(const Limits& limits) const;
 };
 
 class BatchQueue {
@@ -58,6 +61,7 @@ class BatchQueue {
   TimePoint Sweep(TimePoint now, RequestList& dropped);
 
   bool empty() const { return load_.requests == 0; }
+  bool HoldsOnly(const BatchKey& key) const { return lines_.size() == lines_.count(key); }
   const QueueLoad& load() const { return load_; }
 
  private:

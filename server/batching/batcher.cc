@@ -8,12 +8,20 @@
 namespace fp8serve {
 namespace {
 
-// A sweep visits the whole queue, so expiries that are closer together than this share one.
-constexpr Duration kSweepInterval = std::chrono::milliseconds(1);
+// Expiries that are closer together than this share a sweep.
+constexpr Duration kExpiryInterval = std::chrono::milliseconds(1);
+
+// A sweep visits the whole queue with the lock held, so it is followed by a much longer rest.
+Duration RestAfterSweep(const QueueLoad& load) {
+  return load.requests / 64 * std::chrono::microseconds(100);
+}
 
 void FinishAll(RequestList& requests) {
   for (auto& request : requests) {
-    request->Finish();
+    try {
+      request->Finish();
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): its destructor answers
+    }
     request.reset();
   }
   requests.clear();
@@ -22,7 +30,11 @@ void FinishAll(RequestList& requests) {
 }  // namespace
 
 Batcher::Batcher(Model& model, const Limits& limits, Clock clock)
-    : model_(model), concurrency_(model.concurrency()), clock_(std::move(clock)), queue_(limits) {
+    : model_(model),
+      concurrency_(model.concurrency()),
+      clock_(std::move(clock)),
+      queue_(limits),
+      regrouping_(limits.max_batch_tokens) {
   for (int i = 0; i < concurrency_; ++i) threads_.emplace_back([this] { Work(); });
   threads_.emplace_back([this] { WatchExpiries(); });
 }
@@ -42,8 +54,8 @@ void Batcher::Submit(std::unique_ptr<QueuedRequest> request, RunOn run_on) {
   std::unique_lock lock(mutex_);
   request->queued_at = clock_();
   absl::Status room = queue_.CheckRoom(*request);
-  if (absl::IsUnavailable(room)) {
-    queue_.Sweep(request->queued_at, ended);
+  if (absl::IsUnavailable(room) && request->queued_at >= earliest_sweep_) {
+    Sweep(request->queued_at, ended);
     room = queue_.CheckRoom(*request);
   }
   if (!room.ok()) {
@@ -54,8 +66,8 @@ void Batcher::Submit(std::unique_ptr<QueuedRequest> request, RunOn run_on) {
     return;
   }
 
-  const bool has_free_worker = running_ < concurrency_;
-  const bool runs_here = run_on == RunOn::kCallerIfIdle && has_free_worker && queue_.empty();
+  // A second lane would wait for the first one's steps, which a network thread must not.
+  const bool runs_here = run_on == RunOn::kCallerIfIdle && running_ == 0 && queue_.empty();
   if (!runs_here && request->expiry < next_expiry_) {
     next_expiry_ = request->expiry;
     expiry_changed_.notify_one();
@@ -64,8 +76,9 @@ void Batcher::Submit(std::unique_ptr<QueuedRequest> request, RunOn run_on) {
   if (runs_here) {
     RunNextBatch(lock, run_on);
   } else {
+    const bool wakes = regrouping_now_ ? EndsRegrouping() : running_ < concurrency_;
     lock.unlock();
-    if (has_free_worker) work_ready_.notify_one();
+    if (wakes) work_ready_.notify_one();
   }
   FinishAll(ended);
 }
@@ -82,20 +95,43 @@ void Batcher::Work() {
                      [this] { return stopping_ || (!queue_.empty() && running_ < concurrency_); });
     if (queue_.empty()) return;
     RunNextBatch(lock, RunOn::kWorker);
+    // With several lanes, one group's copies overlap the other's step.
+    if (concurrency_ == 1) Regroup();
   }
+}
+
+void Batcher::Regroup() {
+  std::unique_lock lock(mutex_);
+  const Duration patience = regrouping_.patience();
+  if (patience == Duration::zero()) return;
+  regrouping_end_ = clock_() + patience;
+  regrouping_now_ = true;
+  work_ready_.wait_for(lock, patience, [this] { return EndsRegrouping(); });
+  regrouping_now_ = false;
+  regrouping_.End(queue_.load());
+}
+
+bool Batcher::EndsRegrouping() const {
+  return stopping_ || regrouping_.IsComplete(queue_.load()) || next_expiry_ <= regrouping_end_;
+}
+
+void Batcher::Sweep(TimePoint now, RequestList& dropped) {
+  next_expiry_ = queue_.Sweep(now, dropped);
+  earliest_sweep_ = now + RestAfterSweep(queue_.load());
 }
 
 void Batcher::WatchExpiries() {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     const TimePoint now = clock_();
-    if (next_expiry_ == kNever) {
+    const TimePoint due = std::max(next_expiry_, earliest_sweep_);
+    if (due == kNever) {
       expiry_changed_.wait(lock);
-    } else if (now < next_expiry_) {
-      expiry_changed_.wait_for(lock, std::max<Duration>(next_expiry_ - now, kSweepInterval));
+    } else if (now < due) {
+      expiry_changed_.wait_for(lock, std::max<Duration>(due - now, kExpiryInterval));
     } else {
       RequestList dropped;
-      next_expiry_ = queue_.Sweep(now, dropped);
+      Sweep(now, dropped);
       lock.unlock();
       FinishAll(dropped);
       lock.lock();
@@ -115,6 +151,7 @@ void Batcher::RunNextBatch(std::unique_lock<std::mutex>& lock, RunOn run_on) {
   lock.lock();
   --running_;
   queue_.Release(batch);
+  if (run_on == RunOn::kWorker) regrouping_.Begin(batch, queue_);
   const bool hands_over = run_on != RunOn::kWorker && !queue_.empty();
   lock.unlock();
   if (hands_over) work_ready_.notify_one();

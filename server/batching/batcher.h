@@ -8,13 +8,14 @@
 
 #include "engine/model.h"
 #include "server/batching/batch_queue.h"
+#include "server/batching/regrouping.h"
 #include "server/server_limits.h"
 #include "server/support/clock.h"
 
 namespace fp8serve {
 
-// Feeds one model. It never waits for a batch to fill: a batch is whatever gathered while the model
-// was busy. Thread-safe.
+// Feeds one model. An idle one runs a request at once, and a batch is whatever gathered while it
+// was busy, or just after (see Regrouping). Thread-safe.
 class Batcher {
  public:
   // kCallerIfIdle saves two thread switches, which are most of a tiny request's time.
@@ -36,15 +37,24 @@ class Batcher {
   // Takes `lock` held and returns with it released.
   void RunNextBatch(std::unique_lock<std::mutex>& lock, RunOn run_on);
   void Compute(const RequestList& batch);
+  void Regroup();
+
+  // These need mutex_.
+  bool EndsRegrouping() const;
+  void Sweep(TimePoint now, RequestList& dropped);
 
   Model& model_;
   const int concurrency_;
   const Clock clock_;
 
-  mutable std::mutex mutex_;  // guards the next four
+  mutable std::mutex mutex_;  // guards what follows, up to the blank line
   BatchQueue queue_;
   int running_ = 0;                 // batches
   TimePoint next_expiry_ = kNever;  // no later than any in the queue
+  TimePoint earliest_sweep_;
+  Regrouping regrouping_;
+  bool regrouping_now_ = false;
+  TimePoint regrouping_end_;
   bool stopping_ = false;
 
   std::condition_variable work_ready_;

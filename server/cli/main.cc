@@ -1,5 +1,6 @@
 #include <csignal>
 
+#include "absl/synchronization/mutex.h"
 #include "server/cli/command.h"
 #include "server/support/heap.h"
 
@@ -23,6 +24,8 @@ constexpr CommandEntry kCommands[] = {
 
 int main(int argc, char** argv) {
   fp8serve::ConfigureHeap();
+  // Debian builds Abseil with this on, and each of gRPC's locks then goes through one global graph.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   // A limit on file sizes then fails the write, as a full disk does.
   std::signal(SIGXFSZ, SIG_IGN);
   return fp8serve::RunCommandLine(fp8serve::kCommands, FP8SERVE_VERSION, argc, argv);

@@ -104,6 +104,8 @@ void DeclareLimitFlags(Flags& flags, Limits& limits) {
   flags.Group("Limits", Flags::Source::kEnvironmentToo);
   flags.Bytes("--max-message-bytes", limits.max_message_bytes, INT32_MAX, "Of a request");
   flags.Integer("--max-request-tokens", limits.max_request_tokens, 1, 1 << 30, "Masked ones too");
+  flags.Integer("--max-sequence-tokens", limits.max_sequence_tokens, 1, 1 << 30,
+                "In a sequence that attends, which runs as one step");
   flags.Integer("--max-batch-tokens", limits.max_batch_tokens, 1, 1 << 20,
                 "In a step; a longer request runs in pieces");
   flags.Integer("--max-queue-tokens", limits.max_queue_tokens, 1, kHuge, "Waiting, for each model");
@@ -167,16 +169,20 @@ class ServeCommand final : public Command {
 
     stop.Wait();
     std::this_thread::sleep_for(FromSeconds(exit_delay_seconds_));
-    if (!server->Drain(FromSeconds(exit_timeout_seconds_))) {
-      return absl::DeadlineExceededError(
-          absl::StrCat("cancelled the requests that were left after ", exit_timeout_seconds_,
-                       " s (--exit-timeout-secs)"));
-    }
+    if (!server->Drain(FromSeconds(exit_timeout_seconds_))) ExitWithWorkLeft(server->registry());
     Log(LogLevel::kInfo, "stopped");
     return absl::OkStatus();
   }
 
  private:
+  // The destructors would wait for a step or a load that is running, which nothing can interrupt.
+  [[noreturn]] void ExitWithWorkLeft(const ModelRegistry& registry) const {
+    Log(LogLevel::kError, absl::StrCat("dropping the calls that are left after ",
+                                       exit_timeout_seconds_, " s (--exit-timeout-secs)"));
+    for (const ModelHandle& model : registry.Loaded()) SaveScaling(*model);
+    std::_Exit(1);
+  }
+
   absl::Status CheckFlags() const {
     const ListenOptions& listen = options_.listen;
     if (models_.empty() && repository_.empty() && !demo_) {

@@ -86,11 +86,8 @@ void AddQueue(ServedModel& served, const Limits& limits, MetricPage& page) {
   page.Gauge("fp8serve_queued_requests", "Requests waiting.", labels, load.requests);
   page.Gauge("fp8serve_queued_bytes", "Input and output bytes of requests waiting or running.",
              labels, load.bytes);
-  const auto share = [](int64_t part, int64_t whole) { return static_cast<double>(part) / whole; };
   page.Gauge("fp8serve_queue_fill_ratio", "The used share of the queue's nearest limit.", labels,
-             std::max({share(load.tokens, limits.max_queue_tokens),
-                       share(load.requests, limits.max_queue_requests),
-                       share(load.bytes, limits.max_queue_bytes)}));
+             load.ShareOf(limits));
 }
 
 void AddScales(ServedModel& served, MetricPage& page) {
@@ -98,7 +95,7 @@ void AddScales(ServedModel& served, MetricPage& page) {
   const Labels model = {{"model", served.name()}};
   page.Gauge("fp8serve_scales_frozen", "1 while the scales are frozen.", model,
              served.scaling()->frozen());
-  page.Gauge("fp8serve_recipe_info", "Always 1.",
+  page.Gauge("fp8serve_recipe_info", "Always 1, for a model that casts activations to FP8.",
              {model[0], {"recipe", RecipeName(served.model().description().recipe)}}, 1);
   for (const SlotReport& slot : served.model().Slots()) {
     const Labels labels = {

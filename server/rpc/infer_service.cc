@@ -82,9 +82,10 @@ class InferCall final : public QueuedRequest {
                         : job.result.status();
     Record(reply.status(), start);
     if (!reply.ok() && in_stream_ && exchange_->Header("triton_grpc_error") != "true") {
-      reply = EncodeStreamError(decoded_, reply.status());
+      exchange_->ReplyIfRoom(EncodeStreamError(decoded_, reply.status()));
+    } else {
+      exchange_->Reply(std::move(reply));
     }
-    exchange_->Reply(std::move(reply));
   }
 
  private:
@@ -106,16 +107,17 @@ class InferCall final : public QueuedRequest {
     }
     ASSIGN_OR_RETURN(job, model.Admit(decoded_.request));
     dtype_ = job.key.dtype;
-    ASSIGN_OR_RETURN(const int64_t output_bytes, CheckOutputSizes());
-    if (const int64_t unsent = exchange_->unsent_bytes();
-        unsent > limits.max_unsent_bytes && !exchange_->CancelStalledReader()) {
-      return absl::UnavailableError(absl::StrFormat(
-          "clients have yet to read %d bytes of replies, and the limit is %d (--max-unsent-bytes)",
-          unsent, limits.max_unsent_bytes));
+    if (job.longest_sequence > limits.max_sequence_tokens) {
+      return absl::ResourceExhaustedError(
+          absl::StrFormat("a sequence has %d tokens, and the limit is %d (--max-sequence-tokens)",
+                          job.longest_sequence, limits.max_sequence_tokens));
     }
+    ASSIGN_OR_RETURN(const int64_t output_bytes, CheckOutputSizes());
+    RETURN_IF_ERROR(exchange_->MakeRoomForReply());
 
     job.check_abandoned = [this] { return exchange_->CheckAbandoned(); };
     bytes = MessageBytes(decoded_.input_bytes) + std::ssize(decoded_.id) + output_bytes;
+    if (in_stream_) exchange_->CountQueueShare(QueueLoad{1, job.tokens, bytes}.ShareOf(limits));
     priority = decoded_.priority;
     const uint64_t timeout = decoded_.timeout_microseconds;
     const TimePoint now = Now();

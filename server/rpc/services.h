@@ -35,4 +35,7 @@ void AddScalingRoutes(ModelRegistry& registry, Routes& routes);
 
 void AddSharedMemoryRoutes(SharedMemory& shared_memory, Routes& routes);
 
+// Last, since it lists the services of the routes before it.
+void AddReflectionRoute(Routes& routes);
+
 }  // namespace fp8serve

@@ -12,6 +12,7 @@ namespace {
 // A stream is not read while it owes this much, and HTTP/2 then holds its client back.
 constexpr size_t kStreamWindowMessages = 64;
 constexpr int64_t kStreamWindowBytes = 64 << 20;
+constexpr double kStreamWindowQueueShare = 0.25;
 
 constexpr auto kStallTime = std::chrono::seconds(1);
 constexpr auto kWatchInterval = std::chrono::milliseconds(200);
@@ -47,21 +48,27 @@ class Call::PendingExchange final : public Exchange {
     return FindHeader(call_->context_, key);
   }
 
-  int64_t unsent_bytes() const override { return call_->host_.unsent_bytes; }
-
-  bool CancelStalledReader() override {
+  absl::Status MakeRoomForReply() override {
     CallHost& host = call_->host_;
-    std::unique_lock lock(host.mutex);
-    if (host.writers.empty() || Now() - host.writers.begin()->first.first < kStallTime)
-      return false;
-    const std::weak_ptr<Call> oldest = host.writers.extract(host.writers.begin()).mapped();
-    lock.unlock();
-    if (const std::shared_ptr<Call> stalled = oldest.lock()) {
-      Log(LogLevel::kWarning, "cancelled a call whose client has stopped reading",
-          {{"peer", stalled->context_.peer()}});
-      stalled->context_.TryCancel();
+    const int64_t unsent = host.unsent_bytes;
+    for (int64_t excess = unsent - host.max_unsent_bytes; excess > 0;) {
+      std::unique_lock lock(host.mutex);
+      if (host.writers.empty() || Now() - host.writers.begin()->first.first < kStallTime) {
+        return absl::UnavailableError(
+            absl::StrFormat("clients have yet to read %d bytes of replies, and the limit is %d "
+                            "(--max-unsent-bytes)",
+                            unsent, host.max_unsent_bytes));
+      }
+      const std::weak_ptr<Call> oldest = host.writers.extract(host.writers.begin()).mapped();
+      lock.unlock();
+      if (const std::shared_ptr<Call> stalled = oldest.lock()) excess -= stalled->CancelAsStalled();
     }
-    return true;
+    return absl::OkStatus();
+  }
+
+  void CountQueueShare(double share) override {
+    const std::lock_guard lock(call_->mutex_);
+    slot_->queue_share = share;
   }
 
   void Reply(absl::StatusOr<OutboundMessage> reply) override {
@@ -154,7 +161,10 @@ void Call::OnWritten(bool ok) {
     host_.writers.erase({write_start_, this});
   }
   if (!ok) cancelled_ = finished_ = true;
-  if (finished_) return;
+  if (finished_) {
+    DropUnsentReplies();
+    return;
+  }
   RetireFirstSlot();
   Advance();
 }
@@ -171,6 +181,18 @@ void Call::OnDone(bool /*ok*/) {
   const std::lock_guard lock(mutex_);
   // Also after a stream has ended with an error, the requests behind it are not wanted.
   cancelled_ = finished_ = true;
+  if (!writing_) DropUnsentReplies();
+}
+
+int64_t Call::CancelAsStalled() {
+  Log(LogLevel::kWarning, "cancelled a call whose client has stopped reading",
+      {{"peer", context_.peer()}});
+  std::unique_lock lock(mutex_);
+  int64_t bytes = 0;
+  for (const Slot& slot : slots_) bytes += slot.reply_bytes;
+  lock.unlock();
+  context_.TryCancel();
+  return bytes;
 }
 
 void Call::Handle(const std::shared_ptr<const ReceivedMessage>& message) {
@@ -180,7 +202,6 @@ void Call::Handle(const std::shared_ptr<const ReceivedMessage>& message) {
     const std::lock_guard lock(mutex_);
     exchange = std::make_unique<PendingExchange>(shared_from_this(), slots_.emplace_back());
     slots_.back().request_bytes = bytes;
-    slot_bytes_ += bytes;
     const std::lock_guard host_lock(host_.mutex);
     if (!owed_ && !host_.draining) {
       owed_ = true;
@@ -217,9 +238,9 @@ void Call::Handle(const std::shared_ptr<const ReceivedMessage>& message) {
 void Call::SetReply(Slot& slot, absl::StatusOr<OutboundMessage> reply) {
   const std::lock_guard lock(mutex_);
   slot.reply_bytes = reply.ok() ? MessageBytes(*reply) : 0;
-  slot_bytes_ += slot.reply_bytes;
   host_.unsent_bytes += slot.reply_bytes;
   slot.reply = std::move(reply);
+  if (finished_) DropReply(slot);
   Advance();
 }
 
@@ -277,11 +298,22 @@ void Call::SendFirstReply() {
 }
 
 void Call::RetireFirstSlot() {
-  const Slot& slot = slots_.front();
-  slot_bytes_ -= slot.request_bytes + slot.reply_bytes;
-  host_.unsent_bytes -= slot.reply_bytes;
-  host_.trimmer.NoteFreed(slot.request_bytes + slot.reply_bytes);
+  DropReply(slots_.front());
   slots_.pop_front();
+}
+
+void Call::DropReply(Slot& slot) {
+  const int64_t bytes = std::exchange(slot.reply_bytes, 0);
+  host_.unsent_bytes -= bytes;
+  host_.trimmer.NoteFreed(std::exchange(slot.request_bytes, 0) + bytes);
+  slot.reply.reset();
+}
+
+// A request that still waits in a queue may keep a finished call alive for long.
+void Call::DropUnsentReplies() {
+  for (Slot& slot : slots_) {
+    if (slot.reply) DropReply(slot);
+  }
 }
 
 void Call::Finish(const absl::Status& status) {
@@ -291,8 +323,15 @@ void Call::Finish(const absl::Status& status) {
 
 bool Call::WantsMessage() const {
   if (finished_ || reading_ || client_done_) return false;
-  return is_unary() || (!host_.draining && slots_.size() < kStreamWindowMessages &&
-                        slot_bytes_ < kStreamWindowBytes);
+  if (is_unary()) return true;
+  int64_t bytes = 0;
+  double queue_share = 0;
+  for (const Slot& slot : slots_) {
+    bytes += slot.request_bytes + slot.reply_bytes;
+    queue_share += slot.queue_share;
+  }
+  return !host_.draining && slots_.size() < kStreamWindowMessages && bytes < kStreamWindowBytes &&
+         queue_share < kStreamWindowQueueShare;
 }
 
 }  // namespace fp8serve

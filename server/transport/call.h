@@ -41,6 +41,7 @@ struct Method {
 struct CallHost {
   Tokens tokens;
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
+  int64_t max_unsent_bytes = 0;
   std::atomic<int64_t> unsent_bytes = 0;
   std::atomic<bool> draining = false;
 
@@ -81,6 +82,7 @@ class Call : public std::enable_shared_from_this<Call> {
   struct Slot {
     int64_t request_bytes = 0;
     int64_t reply_bytes = 0;
+    double queue_share = 0;
     std::optional<absl::StatusOr<OutboundMessage>> reply;
   };
 
@@ -90,6 +92,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void OnTimer(bool ok);
   void OnDone(bool ok);
 
+  // Returns the bytes of replies that this will free.
+  int64_t CancelAsStalled();
   void Handle(const std::shared_ptr<const ReceivedMessage>& message);
   void SetReply(Slot& slot, absl::StatusOr<OutboundMessage> reply);
 
@@ -98,6 +102,8 @@ class Call : public std::enable_shared_from_this<Call> {
   void Advance();
   void SendFirstReply();
   void RetireFirstSlot();
+  void DropReply(Slot& slot);
+  void DropUnsentReplies();
   void Finish(const absl::Status& status);
   bool WantsMessage() const;
 
@@ -122,7 +128,6 @@ class Call : public std::enable_shared_from_this<Call> {
   Operation done_{&Call::OnDone, this};
 
   std::deque<Slot> slots_;  // messages whose replies have not been sent, oldest first
-  int64_t slot_bytes_ = 0;  // of their requests and replies
   TimePoint write_start_;
   bool reading_ = false;  // until the message has been handed over, which keeps them in order
   bool writing_ = false;

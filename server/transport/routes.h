@@ -30,12 +30,24 @@ class Exchange {
   virtual absl::Status CheckAbandoned() const = 0;
   // The call's metadata; empty if absent.
   virtual std::string_view Header(std::string_view key) const = 0;
-  // Of all replies that the server has ready and clients have yet to take.
-  virtual int64_t unsent_bytes() const = 0;
-  // Cancels the call whose client has kept a reply waiting longest, if that is a second or more.
-  virtual bool CancelStalledReader() { return false; }
+  // UNAVAILABLE if the replies that clients have yet to take are past their limit, even after the
+  // calls of clients that have stopped reading are cancelled.
+  virtual absl::Status MakeRoomForReply() { return absl::OkStatus(); }
+  // Tells a stream what share of a queue the request fills, so that it is not read too far ahead.
+  virtual void CountQueueShare(double /*share*/) {}
   // At most once. An error ends the call, also if it is a stream.
   virtual void Reply(absl::StatusOr<OutboundMessage> reply) = 0;
+
+  // For a reply that no earlier MakeRoomForReply has covered. Small ones, as of health, always go.
+  void ReplyIfRoom(absl::StatusOr<OutboundMessage> reply) {
+    if (reply.ok() && MessageBytes(*reply) > kAlwaysSentBytes) {
+      if (absl::Status room = MakeRoomForReply(); !room.ok()) reply = std::move(room);
+    }
+    Reply(std::move(reply));
+  }
+
+ private:
+  static constexpr int64_t kAlwaysSentBytes = 2048;
 };
 
 struct Route {
@@ -71,7 +83,7 @@ Route MakeRoute(std::string path, Access access, Function function,
   };
   return {std::move(path), kind, access,
           [answer](InboundMessage message, std::unique_ptr<Exchange> exchange) {
-            exchange->Reply(answer(message));
+            exchange->ReplyIfRoom(answer(message));
           }};
 }
 

@@ -1,6 +1,5 @@
 #include "server/transport/rpc_server.h"
 
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/resource_quota.h>
@@ -89,7 +88,7 @@ void ConfigureConnections(const ListenOptions& options, int64_t receiving_bytes,
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // gRPC's own limit also applies only once a message is in memory, and cannot name our flag.
   builder.SetMaxReceiveMessageSize(INT32_MAX);
-  builder.SetResourceQuota(grpc::ResourceQuota().Resize(receiving_bytes).SetMaxThreads(16));
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(receiving_bytes));
   // Clients may ping as often as they like, and one that has vanished gives up its replies.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 120'000);
@@ -107,14 +106,15 @@ void ConfigureConnections(const ListenOptions& options, int64_t receiving_bytes,
 
 class GrpcServer final : public RpcServer {
  public:
-  absl::Status Listen(const ListenOptions& options, int64_t receiving_bytes, Routes routes) {
+  absl::Status Listen(const ListenOptions& options, const Limits& limits, Routes routes) {
     ASSIGN_OR_RETURN(host_.tokens.inference, ReadTokenFile(options.token_file));
     ASSIGN_OR_RETURN(host_.tokens.management, ReadTokenFile(options.management_token_file));
     ASSIGN_OR_RETURN(const auto credentials, MakeServerCredentials(options));
 
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    host_.max_unsent_bytes = limits.max_unsent_bytes;
+
     grpc::ServerBuilder builder;
-    ConfigureConnections(options, receiving_bytes, builder);
+    ConfigureConnections(options, limits.max_receiving_bytes, builder);
     std::string addresses = absl::StrCat(options.host, ":", options.grpc_port);
     builder.AddListeningPort(addresses, credentials, &port_);
     if (!options.unix_socket.empty()) {
@@ -190,11 +190,10 @@ class GrpcServer final : public RpcServer {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const ListenOptions& options,
-                                                            int64_t receiving_bytes,
-                                                            Routes routes) {
+                                                            const Limits& limits, Routes routes) {
   CaptureLibraryLogs();
   auto server = std::make_unique<GrpcServer>();
-  RETURN_IF_ERROR(server->Listen(options, receiving_bytes, std::move(routes)));
+  RETURN_IF_ERROR(server->Listen(options, limits, std::move(routes)));
   return server;
 }
 

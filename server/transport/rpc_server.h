@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/server_limits.h"
 #include "server/support/clock.h"
 #include "server/transport/routes.h"
 
@@ -24,16 +25,15 @@ struct ListenOptions {
   int64_t max_connection_age_seconds = 0;  // 0: no limit
 };
 
-// Serves routes, and gRPC reflection for them.
+// Serves routes.
 //
 // It polls a completion queue with threads of its own. With gRPC 1.51's callback API the polling
 // threads sleep for 100 ms after each idle second, and a request that arrives then has to wait.
 class RpcServer {
  public:
-  // `options.host` is a numeric address, in brackets if IPv6. `receiving_bytes` bounds what gRPC
-  // holds of messages that are on their way in.
+  // `options.host` is a numeric address, in brackets if IPv6.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const ListenOptions& options,
-                                                          int64_t receiving_bytes, Routes routes);
+                                                          const Limits& limits, Routes routes);
   // Cancels the calls that are left, and waits for their handlers to let go of them.
   virtual ~RpcServer() = default;
 

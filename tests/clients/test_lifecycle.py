@@ -7,11 +7,13 @@ import subprocess
 import tempfile
 
 import grpc
+import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from serving import BINARY, Server, run_cli, wait_until
+from serving import BINARY, Server, make_inputs, run_cli, wait_until
 from support import (
+    FIXTURES,
     Pending,
     assert_right,
     assert_serves,
@@ -88,6 +90,19 @@ def test_the_exit_timeout_cancels_what_is_left(slow):
         assert "--exit-timeout-secs" in "".join(server.log)
         with refused("UNAVAILABLE"):
             call.output()
+
+
+def test_the_exit_timeout_does_not_wait_for_a_step():
+    flags = ["--exit-timeout-secs", 0, "--threads", 1, "--log-level", "debug"]
+    with Server(FIXTURES / "t5", *flags) as server:
+        outcome = queue.Queue()
+        inputs = make_inputs({"input_ids": np.full((1, 131072), 5)})  # one step of minutes
+        server.client.async_infer("t5", inputs, lambda result, error: outcome.put(error))
+        wait_until(lambda: server.metric("fp8serve_queued_bytes") > 0, "the request")
+        wait_for_queue(server, "t5", 0)
+        assert server.stop() == 1
+        assert "UNAVAILABLE" in outcome.get().status()
+        assert not server.events("request")
 
 
 def test_sigterm_while_loading_exits_cleanly(slow):

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from serving import BINARY, Server, run_cli, wait_until
 from support import (
+    FIXTURES,
     MIB,
     Pending,
     assert_right,
     assert_serves,
     measures_memory,
     occupied,
+    open_channel,
     outcome_of,
     raw_request,
     refused,
@@ -41,6 +43,20 @@ def test_a_request_past_a_limit_is_told_its_flag(exact, flag, value):
         assert (
             server.metric("fp8serve_requests_total", code="RESOURCE_EXHAUSTED", model="exact") == 1
         )
+
+
+def test_a_sequence_is_limited_by_its_flag_and_by_the_model_whatever_its_positions():
+    def infer(model, rows, length, **more):
+        server.infer(model, {"input_ids": np.full((rows, length), 5), **more})
+
+    with Server(FIXTURES / "bert", FIXTURES / "t5", "--max-sequence-tokens", 100) as server:
+        infer("t5", 3, 100)
+        infer("t5", 1, 200, attention_mask=np.arange(200)[None] % 2)
+        with refused("RESOURCE_EXHAUSTED", "101 tokens", "--max-sequence-tokens"):
+            infer("t5", 1, 101)
+        infer("bert", 2, 16, position_ids=np.zeros((2, 16), int))
+        with refused("INVALID_ARGUMENT", "17 tokens", "16 positions"):
+            infer("bert", 2, 17, position_ids=np.zeros((2, 17), int))
 
 
 def test_a_full_queue_refuses_at_once_and_for_that_model_alone(exact, slow):
@@ -75,6 +91,63 @@ def test_a_client_that_stops_reading_is_bounded_and_then_makes_way(exact):
             with refused("CANCELLED"):
                 list(unread)
         wait_until(lambda: server.metric("fp8serve_unsent_bytes") == 0, "the replies to go")
+
+
+def unread_stream(channel, requests):
+    return service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter(requests))
+
+
+@pytest.fixture
+def small_window():
+    """Opens channels on which a reply past 64 KiB waits for the client to read."""
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 65535)]
+    with contextlib.ExitStack() as channels:
+        yield lambda server: channels.enter_context(grpc.insecure_channel(server.address, options))
+
+
+def test_small_stalled_replies_do_not_make_way_for_large_ones(exact, small_window):
+    def send(tokens):
+        count = len(streams) + 1
+        streams.append(unread_stream(channel, [raw_request("exact", exact.random_input(tokens))]))
+        wait_until(lambda: server.metric("fp8serve_requests_total") >= count, "its reply")
+
+    with Server(exact.folder, "--max-unsent-bytes", "2MiB") as server:
+        channel, streams = small_window(server), []
+        for _ in range(6):
+            send(2048)  # 256 KiB
+        wait_until(lambda: server.metric("fp8serve_unsent_bytes") > 1.5 * MIB, "six to stall")
+        time.sleep(1.1)
+        for _ in range(6):
+            send(16384)  # 2 MiB
+        time.sleep(0.2)
+        wait_until(lambda: server.metric("fp8serve_unsent_bytes") < 4.1 * MIB, "the bound", 10)
+        for stream in streams:
+            stream.cancel()
+
+
+def test_errors_that_echo_a_long_id_count_as_unsent_replies(exact, small_window):
+    request = raw_request("unknown", exact.random_input(1), id="x" * 500_000)
+    with Server(exact.folder, "--max-unsent-bytes", "1MiB") as server:
+        stream = unread_stream(small_window(server), [request] * 20)
+        wait_until(lambda: server.metric("fp8serve_requests_total") == 20, "all to be refused")
+        assert server.metric("fp8serve_unsent_bytes") < 1.6 * MIB
+        assert server.client.is_server_ready()
+        stream.cancel()
+
+
+def test_a_cancelled_stream_gives_up_replies_that_wait_behind_a_busy_model(exact, slow):
+    requests = [
+        raw_request("slow", slow.random_input(1)),
+        raw_request("exact", exact.random_input(4096)),
+    ]
+    flags = ["--max-unsent-bytes", "256KiB", "--max-batch-tokens", 32]
+    with Server(exact.folder, slow.folder, *flags) as server, occupied(server, slow):
+        with open_channel(server) as channel:
+            stream = unread_stream(channel, requests)
+            wait_until(lambda: server.metric("fp8serve_unsent_bytes") > 0, "the second reply")
+            stream.cancel()
+        wait_until(lambda: server.metric("fp8serve_unsent_bytes") == 0, "it to go", 20)
+        assert_serves(server, exact)
 
 
 @measures_memory

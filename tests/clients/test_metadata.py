@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from google.protobuf import descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
@@ -74,6 +75,28 @@ def test_describe_model_can_be_called_from_reflection_alone(channel):
     stored = {each.name: dtypes[each.dtype].name for each in described.parameters}
     assert stored["layers.0.fc1_weight"] == "DTYPE_FP8_E4M3"
     assert stored["layers.0.fc1_bias"] == "DTYPE_FP32"
+
+
+def test_reflection_answers_each_kind_of_question_within_the_limit_on_messages(channel):
+    def ask(*questions):
+        stub = reflection_pb2_grpc.ServerReflectionStub(channel)
+        requests = [reflection_pb2.ServerReflectionRequest(**fields) for fields in questions]
+        return list(stub.ServerReflectionInfo(iter(requests)))
+
+    unknown, by_name, numbers, extension, nothing = ask(
+        {"file_containing_symbol": "no.Such", "host": "h"},
+        {"file_by_filename": "proto/health.proto"},
+        {"all_extension_numbers_of_type": "inference.ModelInferRequest"},
+        {"file_containing_extension": {"containing_type": "inference.ModelInferRequest"}},
+        {},
+    )
+    assert (unknown.valid_host, unknown.original_request.file_containing_symbol) == ("h", "no.Such")
+    assert b"HealthCheckRequest" in by_name.file_descriptor_response.file_descriptor_proto[0]
+    assert numbers.all_extension_numbers_response.base_type_name == "inference.ModelInferRequest"
+    codes = [reply.error_response.error_code for reply in (unknown, extension, nothing)]
+    assert codes == [5, 5, 12]  # NOT_FOUND twice, and UNIMPLEMENTED
+    with refused("RESOURCE_EXHAUSTED", "limit for this method"):
+        ask({"host": "x" * 2_000_000, "list_services": ""})
 
 
 def test_every_field_has_the_number_and_type_that_triton_gives_it(channel):

@@ -70,6 +70,18 @@ def test_a_stream_is_read_only_as_fast_as_it_is_answered(server, stream_infer, s
     assert [reply.error_message for reply in replies] == [""] * 100
 
 
+@pytest.mark.parametrize(
+    "limit", [("--max-queue-tokens", 64), ("--max-queue-bytes", 4096), ("--max-queue-requests", 3)]
+)
+def test_one_stream_does_not_overflow_the_queue(slow, limit):
+    x = slow.random_input(16)
+    with Server(slow.folder, *limit) as server, open_channel(server) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        replies = list(stub.ModelStreamInfer(iter([raw_request("slow", x)] * 20)))
+    assert [reply.error_message for reply in replies] == [""] * 20
+    assert_right(raw_output(replies[-1].infer_response), slow, x)
+
+
 def test_a_client_that_does_not_read_is_held_back(server, stream_infer, exact):
     def answered():
         return server.metric("fp8serve_requests_total", model="exact")

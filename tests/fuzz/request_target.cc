@@ -28,7 +28,6 @@ class PromisedExchange final : public Exchange {
  public:
   absl::Status CheckAbandoned() const override { return absl::OkStatus(); }
   std::string_view Header(std::string_view /*key*/) const override { return ""; }
-  int64_t unsent_bytes() const override { return 0; }
   void Reply(absl::StatusOr<OutboundMessage> reply) override {
     promise.set_value(std::move(reply));
   }

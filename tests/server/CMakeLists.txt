@@ -4,6 +4,7 @@ fp8serve_test_executable(server_test
     batcher_test.cc
     infer_request_test.cc
     model_registry_test.cc
+    regrouping_test.cc
     support_test.cc
   LIBRARIES fp8serve_server)
 add_test(NAME server_test COMMAND server_test --gtest_brief=1)

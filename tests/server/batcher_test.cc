@@ -101,6 +101,85 @@ TEST(BatcherTest, AnIdleModelRunsARequestWithoutTimePassing) {
   EXPECT_NE(ran_on, std::this_thread::get_id());
 }
 
+TEST(BatcherTest, RefusalsDoNotEachVisitALongQueue) {
+  constexpr int kWaiting = 1000;
+  absl::Notification running;
+  absl::Notification may_go_on;
+  FakeModel model([&](std::span<Job* const>) {
+    if (!running.HasBeenNotified()) running.Notify();
+    may_go_on.WaitForNotification();
+  });
+  std::atomic<int> seconds = 0;
+  std::atomic<int> visits = 0;
+  Batcher batcher(model, {.max_queue_requests = kWaiting},
+                  [&] { return TimePoint(std::chrono::seconds(seconds)); });
+  batcher.Submit(MakeFakeRequest(0, 1));
+  running.WaitForNotification();
+  for (int id = 1; id <= kWaiting + 100; ++id) {
+    auto request = MakeFakeRequest(id, 1);
+    request->job.check_abandoned = [&] {
+      ++visits;
+      return seconds > 0 ? absl::CancelledError("") : absl::OkStatus();
+    };
+    batcher.Submit(std::move(request));
+  }
+  EXPECT_EQ(visits, kWaiting);
+  ++seconds;
+  batcher.Submit(MakeFakeRequest(0, 1));
+  EXPECT_EQ(batcher.load().requests, 1);
+  may_go_on.Notify();
+}
+
+// Each step takes an hour by the batcher's clock, so that it would wait for minutes to regroup.
+class RegroupingBatcherTest : public testing::Test {
+ protected:
+  // Request 0 runs alone while `second` arrives.
+  std::future<absl::Status> RunOneBefore(std::unique_ptr<FakeRequest> second) {
+    std::future<absl::Status> first = SubmitTo(batcher_, MakeFakeRequest(0, 1));
+    running_.WaitForNotification();
+    std::future<absl::Status> waiting = SubmitTo(batcher_, std::move(second));
+    may_go_on_.Notify();
+    EXPECT_OK(first.get());
+    return waiting;
+  }
+
+  TimePoint Time() const { return TimePoint(std::chrono::hours(hours_)); }
+
+  absl::Notification running_;
+  absl::Notification may_go_on_;
+  std::atomic<int> hours_ = 0;
+  std::vector<size_t> batch_sizes_;
+  FakeModel model_{[this](std::span<Job* const> jobs) {
+    batch_sizes_.push_back(jobs.size());
+    if (hours_++ == 0) running_.Notify();
+    may_go_on_.WaitForNotification();
+  }};
+  Batcher batcher_{model_, {}, [this] { return Time(); }};
+};
+
+TEST_F(RegroupingBatcherTest, AClientThatComesBackJoinsTheOneThatWaits) {
+  std::future<absl::Status> waiting = RunOneBefore(MakeFakeRequest(1, 1));
+  EXPECT_EQ(waiting.wait_for(std::chrono::milliseconds(20)), std::future_status::timeout);
+  EXPECT_OK(SubmitTo(batcher_, MakeFakeRequest(2, 1)).get());
+  EXPECT_OK(waiting.get());
+  EXPECT_EQ(batch_sizes_, (std::vector<size_t>{1, 2}));
+}
+
+TEST_F(RegroupingBatcherTest, ARequestIsNotHeldUntilItExpires) {
+  auto request = MakeFakeRequest(1, 1);
+  request->expiry = TimePoint(std::chrono::minutes(65));
+  EXPECT_OK(RunOneBefore(std::move(request)).get());
+}
+
+TEST(BatcherTest, RunningOutOfMemoryInOneReplyLeavesTheOthers) {
+  FakeModel model([](std::span<Job* const>) {});
+  Batcher batcher(model, {});
+  auto request = MakeFakeRequest(0, 1);
+  request->on_finish = [](const absl::Status&) { throw std::bad_alloc(); };
+  batcher.Submit(std::move(request));
+  EXPECT_OK(SubmitTo(batcher, MakeFakeRequest(1, 1)).get());
+}
+
 TEST(BatcherTest, RunningOutOfMemoryFailsOneBatch) {
   FakeModel model([](std::span<Job* const> jobs) {
     if (IdOf(*jobs.front()) == 0) throw std::bad_alloc();
