@@ -6,6 +6,8 @@
 #include <oneapi/tbb/global_control.h>
 #include <sanitizer/tsan_interface.h>
 
+#include <utility>
+
 namespace {
 
 // A loop then stays on the thread that starts it.
@@ -77,10 +79,43 @@ grpc_call_error grpc_server_request_registered_call(grpc_server* server, void* r
               cq_bound_to_call, cq_for_notification, tag_new);
 }
 
+// For the methods that have no route.
+grpc_call_error grpc_server_request_call(grpc_server* server, grpc_call** call,
+                                         grpc_call_details* details,
+                                         grpc_metadata_array* request_metadata,
+                                         grpc_completion_queue* cq_bound_to_call,
+                                         grpc_completion_queue* cq_for_notification,
+                                         void* tag_new) {
+  static const auto real = NEXT_DEFINITION(grpc_server_request_call);
+  __tsan_release(tag_new);
+  return real(server, call, details, request_metadata, cq_bound_to_call, cq_for_notification,
+              tag_new);
+}
+
 grpc_event grpc_completion_queue_next(grpc_completion_queue* cq, gpr_timespec deadline,
                                       void* reserved) {
   static const auto real = NEXT_DEFINITION(grpc_completion_queue_next);
   const grpc_event event = real(cq, deadline, reserved);
   if (event.type == GRPC_OP_COMPLETE) __tsan_acquire(event.tag);
   return event;
+}
+
+// Messages of one connection share read buffers, whose atomic counts are in the library. Giving up
+// a slice comes before the release of its buffer, which starts with the count.
+namespace {
+thread_local void* count_being_lowered = nullptr;
+}
+
+void grpc_slice_unref(grpc_slice slice) {
+  static const auto real = NEXT_DEFINITION(grpc_slice_unref);
+  if (slice.refcount != nullptr) __tsan_release(slice.refcount);
+  void* const outer = std::exchange(count_being_lowered, slice.refcount);
+  real(slice);
+  count_being_lowered = outer;
+}
+
+// TSan calls this before it checks a free.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" void __sanitizer_free_hook(void* block) {
+  if (block != nullptr && block == count_being_lowered) __tsan_acquire(block);
 }
