@@ -18,6 +18,17 @@ absl::Status CheckAbandoned(const Job& job) {
   return job.check_abandoned ? job.check_abandoned() : absl::OkStatus();
 }
 
+// Unwinding past a step would free memory that its downloads are on their way to, and leave the
+// device's scales ahead of the host's.
+template <class Function>
+absl::Status CatchingBadAlloc(const Function& function) {
+  try {
+    return function();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("there is not enough host memory for the step");
+  }
+}
+
 // Waits even after an error, since downloads may still be on their way to the jobs' memory.
 absl::Status Finish(Stream& stream, absl::Status enqueued) {
   enqueued.Update(stream.Synchronize());
@@ -83,37 +94,23 @@ absl::Status Replica::Prepare(std::span<const BatchKey> keys) {
 }
 
 void Replica::Run(size_t lane, std::span<Job* const> jobs, bool frozen) {
-  try {
-    RunJobs(*lanes_[lane], jobs, frozen);
-  } catch (const std::bad_alloc&) {
-    // A step may still be on its way, and may have moved the device's scales.
-    absl::MutexLock lock(&order_);
-    Stream& stream = lanes_[lane]->stream();
-    absl::Status status = stream.Synchronize();
-    status.Update(scales_->RollBack(stream));
-    status.Update(absl::ResourceExhaustedError("there is not enough host memory for the step"));
-    for (Job* job : jobs) job->result = status;
-  }
-}
-
-void Replica::RunJobs(Lane& lane, std::span<Job* const> jobs, bool frozen) {
   std::vector<Segment> batch;
   int64_t batch_tokens = 0;
   for (Job* job : jobs) {
     if (job->tokens == 0) continue;
     if (job->tokens > options_.step_tokens) {
-      const absl::Status status = RunPieces(lane, *job, frozen);
+      const absl::Status status = RunPieces(*lanes_[lane], *job, frozen);
       if (!status.ok()) job->result = status;
       continue;
     }
     if (batch_tokens + job->tokens > options_.step_tokens) {
-      RunBatch(lane, std::exchange(batch, {}), frozen);
+      RunBatch(*lanes_[lane], std::exchange(batch, {}), frozen);
       batch_tokens = 0;
     }
     batch.push_back({job, 0, job->tokens});
     batch_tokens += job->tokens;
   }
-  RunBatch(lane, std::move(batch), frozen);
+  RunBatch(*lanes_[lane], std::move(batch), frozen);
 }
 
 void Replica::RunBatch(Lane& lane, std::vector<Segment> segments, bool frozen) {
@@ -163,14 +160,13 @@ absl::Status Replica::RunPieces(Lane& lane, Job& job, bool frozen) {
     updates.push_back(std::move(outcome.slots));
     return outcome.verdicts.front();
   };
-  for (const Segment& piece : pieces) {
-    absl::Status status = run_piece(piece);
-    if (status.ok()) continue;
-    status.Update(scales_->RollBack(lane.stream()));
-    return status;
-  }
-  scales_->Publish(updates);
-  return absl::OkStatus();
+  absl::Status status = CatchingBadAlloc([&] {
+    for (const Segment& piece : pieces) RETURN_IF_ERROR(run_piece(piece));
+    scales_->Publish(updates);
+    return absl::OkStatus();
+  });
+  if (!status.ok()) status.Update(scales_->RollBack(lane.stream()));
+  return status;
 }
 
 absl::StatusOr<Replica::Outcome> Replica::RunStep(Lane& lane, std::span<const Segment> segments,
@@ -180,24 +176,31 @@ absl::StatusOr<Replica::Outcome> Replica::RunStep(Lane& lane, std::span<const Se
                    lane.StepFor(segments.front().job->key, tokens, frozen));
   Stream& stream = lane.stream();
   Step step(*compiled, segments, stream);
-  if (absl::Status uploaded = step.UploadInputs(); !uploaded.ok()) return Finish(stream, uploaded);
+  const absl::Status uploaded = CatchingBadAlloc([&] { return step.UploadInputs(); });
+  if (!uploaded.ok()) return Finish(stream, uploaded);
+  const auto download = [&] { return CatchingBadAlloc([&] { return step.DownloadOutputs(); }); };
 
   const bool downloads_in_step = tokens <= kRowsDownloadedInStep;
   Outcome outcome;
   {
     absl::MutexLockMaybe lock(holds_order ? nullptr : &order_);
-    absl::Status status = step.Launch(scales_->device_slots());
-    if (status.ok() && downloads_in_step) status = step.DownloadOutputs();
+    absl::Status status = CatchingBadAlloc([&] { return step.Launch(scales_->device_slots()); });
+    if (status.ok() && downloads_in_step) status = download();
     status = Finish(stream, status);
+    if (status.ok()) {
+      status = CatchingBadAlloc([&] {
+        outcome = {step.Judge(refuses_saturation_), step.TakeSlotUpdate()};
+        if (outcome.committed() && !holds_order) scales_->Publish({&outcome.slots, 1});
+        return absl::OkStatus();
+      });
+    }
     if (!status.ok()) {
       status.Update(scales_->RollBack(stream));
       return status;
     }
-    outcome = {step.Judge(refuses_saturation_), step.TakeSlotUpdate()};
-    if (!outcome.committed()) return outcome;
-    if (!holds_order) scales_->Publish({&outcome.slots, 1});
   }
-  if (!downloads_in_step) RETURN_IF_ERROR(Finish(stream, step.DownloadOutputs()));
+  if (!outcome.committed()) return outcome;
+  if (!downloads_in_step) RETURN_IF_ERROR(Finish(stream, download()));
 
   for (size_t i = 0; i < segments.size(); ++i) {
     std::optional<int64_t>& saturated = segments[i].job->result->saturated;

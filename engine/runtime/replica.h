@@ -51,7 +51,6 @@ class Replica {
   Replica(const ModelSpec& spec, std::shared_ptr<Device> device, RuntimeOptions options);
 
   absl::StatusOr<std::unique_ptr<Lane>> NewLane(int64_t max_rows);
-  void RunJobs(Lane& lane, std::span<Job* const> jobs, bool frozen);
   void RunBatch(Lane& lane, std::vector<Segment> segments, bool frozen);
   absl::Status RunPieces(Lane& lane, Job& job, bool frozen);
   // If `holds_order`, the caller has locked order_ and publishes the outcome itself.

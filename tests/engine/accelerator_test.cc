@@ -3,6 +3,8 @@
 #include <atomic>
 #include <functional>
 #include <limits>
+#include <new>
+#include <utility>
 
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/status_macros.h"
@@ -18,8 +20,8 @@ using Sabotage = std::function<void(Op&, int64_t rows)>;
 
 class PosingStream final : public Stream {
  public:
-  PosingStream(std::unique_ptr<Stream> real, Sabotage sabotage)
-      : real_(std::move(real)), sabotage_(std::move(sabotage)) {}
+  PosingStream(std::unique_ptr<Stream> real, Sabotage sabotage, int64_t& downloads_left)
+      : real_(std::move(real)), sabotage_(std::move(sabotage)), downloads_left_(downloads_left) {}
 
   absl::StatusOr<std::unique_ptr<Executable>> Compile(Program program) override {
     for (Op& op : program.ops) {
@@ -31,14 +33,22 @@ class PosingStream final : public Stream {
     return real_->Upload(device, host, shape);
   }
   absl::Status Download(void* host, const void* device, const CopyShape& shape) override {
-    return real_->Download(host, device, shape);
+    if (downloads_left_ < 0) return real_->Download(host, device, shape);
+    if (downloads_left_-- == 0) throw std::bad_alloc();
+    pending_.emplace_back([=, this] { return real_->Download(host, device, shape); });
+    return absl::OkStatus();
   }
   absl::Status Zero(void* device, int64_t bytes) override { return real_->Zero(device, bytes); }
-  absl::Status Synchronize() override { return real_->Synchronize(); }
+  absl::Status Synchronize() override {
+    for (const auto& download : std::exchange(pending_, {})) RETURN_IF_ERROR(download());
+    return real_->Synchronize();
+  }
 
  private:
   std::unique_ptr<Stream> real_;
   Sabotage sabotage_;
+  int64_t& downloads_left_;
+  std::vector<std::function<absl::Status()>> pending_;
 };
 
 class PosingDevice final : public Device {
@@ -58,10 +68,12 @@ class PosingDevice final : public Device {
   }
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream(const StreamOptions& options) override {
     ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, real_->CreateStream(options));
-    return std::make_unique<PosingStream>(std::move(stream), sabotage_);
+    return std::make_unique<PosingStream>(std::move(stream), sabotage_, downloads_left);
   }
 
   std::atomic<int64_t> allocations_left = std::numeric_limits<int64_t>::max();
+  // Unless negative, this many downloads wait for Synchronize, and the next throws bad_alloc.
+  int64_t downloads_left = -1;
 
  private:
   const std::unique_ptr<Device> real_ = ValueOf(OpenCpuDevice({.threads = 1}));
@@ -100,6 +112,28 @@ TEST(AcceleratorTest, TheProbeRefusesADeviceThatComputesWrongly) {
       refused(LoadWithBroken<PoolOp>(spec, [](PoolOp& op) { op.mode = PoolMode::kLast; }), "pool"));
   EXPECT_TRUE(
       refused(LoadWithBroken<EmbedOp>(spec, [](EmbedOp& op) { op.types = {}; }), "embedding"));
+}
+
+TEST(AcceleratorTest, HostMemoryMayRunOutAtAnyDownload) {
+  const TestBlock block({});
+  const reference::Values probe = block.Input(3, DType::kFp32, 7);
+  const auto untouched = ValueOf(LoadOn(block.Spec({}), {std::make_shared<PosingDevice>()}));
+  const reference::Values expected = Compute(*untouched, probe);
+  for (const int64_t tokens : {5, 40}) {
+    for (int64_t downloads = 0;; ++downloads) {
+      const auto device = std::make_shared<PosingDevice>();
+      const auto model = ValueOf(LoadOn(block.Spec({}), {device}));
+      device->downloads_left = downloads;
+      const absl::Status status = TryCompute(*model, block.Input(tokens)).status();
+      if (std::exchange(device->downloads_left, -1) >= 0) {
+        EXPECT_GT(downloads, 2);
+        break;
+      }
+      EXPECT_TRUE(FailsWith(status, absl::StatusCode::kResourceExhausted, {"host memory"}));
+      EXPECT_EQ(Compute(*model, probe), expected);
+      EXPECT_EQ(ScalingSnapshot(*model), ScalingSnapshot(*untouched));
+    }
+  }
 }
 
 TEST(AcceleratorTest, TheProbeTriesGemmsWithFewRowsAndWithMany) {
