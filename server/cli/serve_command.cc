@@ -1,8 +1,11 @@
 #include <pthread.h>
 #include <sys/resource.h>
 
+#include <chrono>
 #include <csignal>
 #include <cstdlib>
+#include <future>
+#include <map>
 #include <string>
 #include <thread>
 #include <utility>
@@ -18,6 +21,8 @@
 
 namespace fp8serve {
 namespace {
+
+constexpr auto kLastSaveTime = std::chrono::seconds(2);
 
 // Takes SIGTERM and SIGINT on a thread of its own. A second signal ends the process at once.
 class StopSignal {
@@ -179,7 +184,16 @@ class ServeCommand final : public Command {
   [[noreturn]] void ExitWithWorkLeft(const ModelRegistry& registry) const {
     Log(LogLevel::kError, absl::StrCat("dropping the calls that are left after ",
                                        exit_timeout_seconds_, " s (--exit-timeout-secs)"));
-    for (const ModelHandle& model : registry.Loaded()) SaveScaling(*model);
+    // A change of scales may hold a model's state while it waits for that step.
+    std::map<std::string, std::future<void>> saves;
+    for (const ModelHandle& model : registry.Loaded()) {
+      saves[model->name()] = std::async(std::launch::async, [model] { SaveScaling(*model); });
+    }
+    const TimePoint end = Now() + kLastSaveTime;
+    for (const auto& [name, save] : saves) {
+      if (save.wait_until(end) == std::future_status::ready) continue;
+      Log(LogLevel::kError, "the scaling state stays as it was last saved", {{"model", name}});
+    }
     std::_Exit(1);
   }
 

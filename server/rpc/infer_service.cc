@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
@@ -131,15 +132,26 @@ class InferCall final : public QueuedRequest {
   // Returns their sum.
   absl::StatusOr<int64_t> CheckOutputSizes() const {
     double total = 0;
+    std::vector<RegionRange> written;
     for (size_t i = 0; i < job.key.outputs.size(); ++i) {
       const double needed = OutputBytes(served_->model().description(), job, job.key.outputs[i]);
       total += needed;
       if (i >= decoded_.output_ranges.size()) continue;
       const std::optional<RegionRange>& range = decoded_.output_ranges[i];
-      if (!range || needed <= range->bytes()) continue;
-      return absl::InvalidArgumentError(
-          absl::StrFormat("output %s needs %.0f bytes, but its shared_memory_byte_size is %d",
-                          decoded_.request.outputs[i], needed, range->bytes()));
+      if (!range) continue;
+      const std::string& name = decoded_.request.outputs[i];
+      if (needed > range->bytes()) {
+        return absl::InvalidArgumentError(
+            absl::StrFormat("output %s needs %.0f bytes, but its shared_memory_byte_size is %d",
+                            name, needed, range->bytes()));
+      }
+      const RegionRange used = range->First(static_cast<int64_t>(needed));
+      if (std::any_of(written.begin(), written.end(),
+                      [&](const RegionRange& earlier) { return used.Overlaps(earlier); })) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "output ", name, " would overwrite another output; see its shared_memory_offset"));
+      }
+      written.push_back(used);
     }
     if (total <= kMostReplyBytes) return static_cast<int64_t>(total);
     return absl::ResourceExhaustedError(absl::StrFormat(

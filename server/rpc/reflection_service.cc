@@ -20,6 +20,7 @@ using grpc::reflection::v1alpha::ServerReflectionRequest;
 using grpc::reflection::v1alpha::ServerReflectionResponse;
 
 constexpr char kReflectionService[] = "grpc.reflection.v1alpha.ServerReflection";
+constexpr size_t kLongestSymbol = 256;
 
 absl::Status DescribeFile(const FileDescriptor* file, const std::string& asked_for,
                           ServerReflectionResponse& response) {
@@ -36,6 +37,11 @@ absl::Status DescribeFile(const FileDescriptor* file, const std::string& asked_f
 
 absl::Status Reflect(const std::set<std::string>& services, const ServerReflectionRequest& request,
                      ServerReflectionResponse& response) {
+  // Protobuf's look-up takes time with the square of a name's dots.
+  if (request.file_containing_symbol().size() > kLongestSymbol ||
+      request.all_extension_numbers_of_type().size() > kLongestSymbol) {
+    return absl::NotFoundError("no symbol is that long");
+  }
   const DescriptorPool& pool = *DescriptorPool::generated_pool();
   switch (request.message_request_case()) {
     case ServerReflectionRequest::kListServices:

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <shared_mutex>
 #include <utility>
@@ -76,6 +77,16 @@ absl::Status UnknownRegion(const std::string& name) {
 }
 
 }  // namespace
+
+bool RegionRange::Overlaps(const RegionRange& other) const {
+  if (std::max(start_, other.start_) >= std::min(start_ + bytes_, other.start_ + other.bytes_)) {
+    return false;
+  }
+  struct stat ours {};
+  struct stat theirs {};
+  return fstat(region_->file, &ours) != 0 || fstat(other.region_->file, &theirs) != 0 ||
+         (ours.st_dev == theirs.st_dev && ours.st_ino == theirs.st_ino);
+}
 
 absl::StatusOr<std::string> RegionRange::Read() const {
   std::string data;

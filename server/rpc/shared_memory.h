@@ -39,6 +39,10 @@ class RegionRange {
 
   int64_t bytes() const { return bytes_; }
 
+  RegionRange First(int64_t bytes) const { return {region_, start_, bytes}; }
+  // Also if two regions are views of one object.
+  bool Overlaps(const RegionRange& other) const;
+
   absl::StatusOr<std::string> Read() const;
   // To the start of the range, which must have room.
   absl::Status Write(std::string_view data) const;

@@ -282,13 +282,17 @@ void Call::SendFirstReply() {
     RetireFirstSlot();
     return;
   }
-  const grpc::ByteBuffer buffer = ToByteBuffer(*std::move(reply));
-  writing_ = true;
-  write_start_ = Now();
-  {
+  grpc::ByteBuffer buffer;
+  try {
+    ToByteBuffer(*std::move(reply)).Swap(&buffer);
+    write_start_ = Now();
     const std::lock_guard host_lock(host_.mutex);
     host_.writers.emplace(std::pair(write_start_, this), weak_from_this());
+  } catch (const std::bad_alloc&) {
+    Finish(absl::ResourceExhaustedError("the server is out of memory"));
+    return;
   }
+  writing_ = true;
   if (is_unary()) {
     finished_ = true;
     stream_.WriteAndFinish(buffer, {}, grpc::Status::OK, Begin(write_));

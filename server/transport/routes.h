@@ -82,8 +82,13 @@ Route MakeRoute(std::string path, Access access, Function function,
     return SerializeMessage(response);
   };
   return {std::move(path), kind, access,
-          [answer](InboundMessage message, std::unique_ptr<Exchange> exchange) {
-            exchange->ReplyIfRoom(answer(message));
+          [answer, access](InboundMessage message, std::unique_ptr<Exchange> exchange) {
+            // A change that has been made must not be reported as refused.
+            if (access == Access::kManagement) {
+              exchange->Reply(answer(message));
+            } else {
+              exchange->ReplyIfRoom(answer(message));
+            }
           }};
 }
 

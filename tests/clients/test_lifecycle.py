@@ -92,17 +92,24 @@ def test_the_exit_timeout_cancels_what_is_left(slow):
             call.output()
 
 
-def test_the_exit_timeout_does_not_wait_for_a_step():
+@pytest.mark.parametrize("resets", [False, True])
+def test_the_exit_timeout_saves_the_scales_but_does_not_wait_for_a_step(fp8, tmp_path, resets):
     flags = ["--exit-timeout-secs", 0, "--threads", 1, "--log-level", "debug"]
-    with Server(FIXTURES / "t5", *flags) as server:
+    flags += ["--state-dir", tmp_path, "--state-interval-secs", 600, "--recipe", "delayed"]
+    with Server(f"busy={FIXTURES / 't5'}", fp8.folder, *flags) as server:
+        server.infer("fp8", {"hidden_states": fp8.random_input(1)})
         outcome = queue.Queue()
         inputs = make_inputs({"input_ids": np.full((1, 131072), 5)})  # one step of minutes
-        server.client.async_infer("t5", inputs, lambda result, error: outcome.put(error))
+        server.client.async_infer("busy", inputs, lambda result, error: outcome.put(error))
         wait_until(lambda: server.metric("fp8serve_queued_bytes") > 0, "the request")
-        wait_for_queue(server, "t5", 0)
+        wait_for_queue(server, "busy", 0)
+        if resets:  # this holds the model's state until the step ends
+            run_cli("scales", "busy", "reset", "--server", server.address, "--timeout", 1, expect=1)
+        assert not (tmp_path / "fp8.scales").exists()
         assert server.stop() == 1
         assert "UNAVAILABLE" in outcome.get().status()
-        assert not server.events("request")
+        assert [event["model"] for event in server.events("request")] == ["fp8"]
+        assert (tmp_path / "fp8.scales").exists()
 
 
 def test_sigterm_while_loading_exits_cleanly(slow):

@@ -7,6 +7,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
+from mlp_models import write_mlp_model
 from serving import BINARY, Server, run_cli, wait_until
 from support import (
     FIXTURES,
@@ -24,6 +25,8 @@ from support import (
     write_exact_model,
 )
 from tritonclient.grpc import service_pb2_grpc
+
+CANCELLATION = "cancelled a call whose client has stopped reading"
 
 
 @pytest.mark.parametrize(
@@ -80,14 +83,13 @@ def test_a_client_that_stops_reading_is_bounded_and_then_makes_way(exact):
         with grpc.insecure_channel(server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
             stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
             unread = stub.ModelStreamInfer(iter([request] * 1000))
-            cancellation = "cancelled a call whose client has stopped reading"
 
             def is_over_the_limit():
                 return server.metric("fp8serve_unsent_bytes") > 4 * MIB
 
-            wait_until(lambda: is_over_the_limit() or server.events(cancellation), "a pile")
+            wait_until(lambda: is_over_the_limit() or server.events(CANCELLATION), "a pile")
             wait_until(lambda: outcome_of(lambda: assert_serves(server, exact)) == "OK", "service")
-            server.wait_for_event(cancellation)
+            server.wait_for_event(CANCELLATION)
             with refused("CANCELLED"):
                 list(unread)
         wait_until(lambda: server.metric("fp8serve_unsent_bytes") == 0, "the replies to go")
@@ -129,22 +131,32 @@ def test_errors_that_echo_a_long_id_count_as_unsent_replies(exact, small_window)
     request = raw_request("unknown", exact.random_input(1), id="x" * 500_000)
     with Server(exact.folder, "--max-unsent-bytes", "1MiB") as server:
         stream = unread_stream(small_window(server), [request] * 20)
-        wait_until(lambda: server.metric("fp8serve_requests_total") == 20, "all to be refused")
+        wait_until(
+            lambda: server.metric("fp8serve_requests_total") == 20 or server.events(CANCELLATION),
+            "all to be refused",
+        )
         assert server.metric("fp8serve_unsent_bytes") < 1.6 * MIB
         assert server.client.is_server_ready()
         stream.cancel()
 
 
-def test_a_cancelled_stream_gives_up_replies_that_wait_behind_a_busy_model(exact, slow):
+def test_replies_behind_a_busy_model_spare_management_and_go_with_their_stream(
+    exact, slow, tmp_path
+):
+    many_scales = write_mlp_model(tmp_path / "deep", num_layers=40)
     requests = [
         raw_request("slow", slow.random_input(1)),
         raw_request("exact", exact.random_input(4096)),
     ]
     flags = ["--max-unsent-bytes", "256KiB", "--max-batch-tokens", 32]
-    with Server(exact.folder, slow.folder, *flags) as server, occupied(server, slow):
+    folders = [exact.folder, slow.folder, many_scales.folder]
+    with Server(*folders, *flags) as server, occupied(server, slow):
         with open_channel(server) as channel:
             stream = unread_stream(channel, requests)
             wait_until(lambda: server.metric("fp8serve_unsent_bytes") > 0, "the second reply")
+            scales = ["scales", "deep", "--server", server.address]
+            assert "--max-unsent-bytes" in run_cli(*scales, expect=1).stderr
+            run_cli(*scales, "reset")
             stream.cancel()
         wait_until(lambda: server.metric("fp8serve_unsent_bytes") == 0, "it to go", 20)
         assert_serves(server, exact)

@@ -7,7 +7,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from serving import Server
+from serving import PATIENCE_SECONDS, Server
 from support import FIXTURES, open_channel, refused
 from tritonclient.grpc import service_pb2
 
@@ -81,7 +81,7 @@ def test_reflection_answers_each_kind_of_question_within_the_limit_on_messages(c
     def ask(*questions):
         stub = reflection_pb2_grpc.ServerReflectionStub(channel)
         requests = [reflection_pb2.ServerReflectionRequest(**fields) for fields in questions]
-        return list(stub.ServerReflectionInfo(iter(requests)))
+        return list(stub.ServerReflectionInfo(iter(requests), timeout=PATIENCE_SECONDS))
 
     unknown, by_name, numbers, extension, nothing = ask(
         {"file_containing_symbol": "no.Such", "host": "h"},
@@ -95,6 +95,9 @@ def test_reflection_answers_each_kind_of_question_within_the_limit_on_messages(c
     assert numbers.all_extension_numbers_response.base_type_name == "inference.ModelInferRequest"
     codes = [reply.error_response.error_code for reply in (unknown, extension, nothing)]
     assert codes == [5, 5, 12]  # NOT_FOUND twice, and UNIMPLEMENTED
+    for kind in ("file_containing_symbol", "all_extension_numbers_of_type", "file_by_filename"):
+        (reply,) = ask({kind: "." * 1_000_000})  # protobuf would search for minutes
+        assert reply.error_response.error_code == 5
     with refused("RESOURCE_EXHAUSTED", "limit for this method"):
         ask({"host": "x" * 2_000_000, "list_services": ""})
 

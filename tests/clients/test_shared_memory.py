@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from serving import Server, wait_until
+from serving import Server, make_inputs, wait_until
 from support import (
     Pending,
     assert_right,
@@ -68,6 +68,24 @@ def test_inputs_and_outputs_mix_regions_and_messages(server, exact, memory):
     assert not whole[:32].any() and not whole[52:].any()
     assert result.get_response().raw_output_contents[0] == b""
     np.testing.assert_allclose(result.as_numpy("layernorm_output"), exact.normalized(x), atol=1e-5)
+
+
+def test_outputs_may_not_overlap(server, exact, memory):
+    def infer(*second_place):
+        outputs = [triton.InferRequestedOutput(name) for name in ("output", "layernorm_output")]
+        outputs[0].set_shared_memory("r", 2048, 1024)
+        outputs[1].set_shared_memory(*second_place)
+        server.client.infer("exact", make_inputs({"hidden_states": x}), outputs=outputs)
+
+    x = exact.random_input(4)
+    server.client.register_system_shared_memory("whole", KEY[1:], OBJECT_BYTES)
+    for region, offset in [("r", 1024), ("r", 513), ("r", 1535), ("whole", 4096 + 1024)]:
+        with refused("INVALID_ARGUMENT", "layernorm_output would overwrite"):
+            infer(region, TENSOR_BYTES, offset)
+    for region, offset in [("r", 512), ("r", 1536), ("whole", 1024)]:
+        infer(region, TENSOR_BYTES, offset)
+        whole = shared_memory.get_contents_as_numpy(memory, np.float32, [64, 32]).copy()
+        assert_right(whole[40:44], exact, x)
 
 
 def test_registration(server, memory):
