@@ -26,11 +26,12 @@ def _through_e4m3(values: np.ndarray) -> np.ndarray:
 
 @dataclass
 class MlpModel:
-    """A stack of ReLU blocks, with residuals if there is more than one."""
+    """A stack of ReLU or SwiGLU blocks, with residuals if there is more than one."""
 
     folder: Path
     hidden_size: int
     layers: list[dict[str, np.ndarray]]
+    gated: bool = False
 
     def random_input(self, *token_shape: int, seed: int = 0, dtype: Any = np.float32) -> np.ndarray:
         shape = (*token_shape, self.hidden_size)
@@ -47,7 +48,12 @@ class MlpModel:
         weights = self.layers[layer]
         cast = _through_e4m3 if fp8 else np.asarray
         inner = cast(self.normalized(x, layer)) @ cast(weights["fc1_weight"]).T
-        inner = np.maximum(inner + weights["fc1_bias"], 0)
+        inner = inner + weights["fc1_bias"]
+        if self.gated:
+            gate, value = np.split(inner, 2, axis=-1)
+            inner = gate / (1 + np.exp(-gate)) * value
+        else:
+            inner = np.maximum(inner, 0)
         return cast(inner) @ cast(weights["fc2_weight"]).T + weights["fc2_bias"]
 
     def expected(self, x: np.ndarray) -> np.ndarray:
@@ -65,6 +71,7 @@ def write_mlp_model(
     ffn_hidden_size: int = 64,
     num_layers: int = 1,
     seed: int = 0,
+    gated: bool = False,
     **options: Any,
 ) -> MlpModel:
     """The file holds FP32. `options` go to fp8serve.json; linear_dtype="keep" means no FP8."""
@@ -73,12 +80,13 @@ def write_mlp_model(
     def normal(deviation: float, *shape: int) -> np.ndarray:
         return random.standard_normal(shape, np.float32) * np.float32(deviation)
 
+    fc1_outputs = 2 * ffn_hidden_size if gated else ffn_hidden_size
     layers = [
         {
             "layer_norm_weight": 1 + normal(0.1, hidden_size),
             "layer_norm_bias": normal(0.1, hidden_size),
-            "fc1_weight": normal(hidden_size**-0.5, ffn_hidden_size, hidden_size),
-            "fc1_bias": normal(0.1, ffn_hidden_size),
+            "fc1_weight": normal(hidden_size**-0.5, fc1_outputs, hidden_size),
+            "fc1_bias": normal(0.1, fc1_outputs),
             "fc2_weight": normal(ffn_hidden_size**-0.5, hidden_size, ffn_hidden_size),
             "fc2_bias": normal(0.1, hidden_size),
         }
@@ -89,7 +97,7 @@ def write_mlp_model(
         "hidden_size": hidden_size,
         "ffn_hidden_size": ffn_hidden_size,
         "num_layers": num_layers,
-        "activation": "relu",
+        "activation": "swiglu" if gated else "relu",
         "residual": num_layers > 1,
     }
     folder.mkdir(parents=True, exist_ok=True)
@@ -101,4 +109,4 @@ def write_mlp_model(
         for name, values in layer.items()
     }
     save_file(tensors, folder / "model.safetensors")
-    return MlpModel(folder, hidden_size, layers)
+    return MlpModel(folder, hidden_size, layers, gated)
