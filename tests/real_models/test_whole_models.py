@@ -18,6 +18,8 @@ from pretrained import (
 )
 from serving import Server
 
+# One token can hold a third of the squared error of 8 rows, by the luck of a rounding.
+ROWS = 40
 VARIANTS = [
     ("delayed", "tensor"),
     ("per_token", "tensor"),
@@ -41,9 +43,7 @@ def served_states(name, requests, *flags, dtype="fp32"):
 @pytest.mark.parametrize("name", [EMBEDDER, RERANKER, GPT2, T5, LLAMA])
 def test_every_recipe_is_as_accurate_as_its_simulation(name, figures):
     # The first request only gives delayed scaling a history.
-    # Most of GPT-2's error is in a few tokens, so it takes more rows for two runs to agree.
-    rows = 40 if name == GPT2 else 8
-    requests = windows(name, paragraphs(), 2 + rows, 96).split([2, rows])
+    requests = windows(name, paragraphs(), 2 + ROWS, 96).split([2, ROWS])
     model = load(name, torch.float64)
     model = model.bert if name == RERANKER else model
     exact = model(requests[1]).last_hidden_state
