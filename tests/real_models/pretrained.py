@@ -59,8 +59,9 @@ def paragraphs():
 
 def windows(name, texts, count, length):
     """Token ids [count, length], with no padding; each row starts at a paragraph."""
-    assert len(texts) >= 8 * count
-    rows = [" ".join(texts[8 * row : 8 * row + 8]) for row in range(count)]
+    step = min(8, (len(texts) - 8) // max(count - 1, 1))
+    assert step > 0
+    rows = [" ".join(texts[step * row : step * row + 8]) for row in range(count)]
     return torch.tensor(tokenizer(name)(rows, truncation=True, max_length=length).input_ids)
 
 

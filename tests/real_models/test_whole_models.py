@@ -18,8 +18,6 @@ from pretrained import (
 )
 from serving import Server
 
-# One token can hold a third of the squared error of 8 rows, by the luck of a rounding.
-ROWS = 40
 VARIANTS = [
     ("delayed", "tensor"),
     ("per_token", "tensor"),
@@ -42,8 +40,11 @@ def served_states(name, requests, *flags, dtype="fp32"):
 
 @pytest.mark.parametrize("name", [EMBEDDER, RERANKER, GPT2, T5, LLAMA])
 def test_every_recipe_is_as_accurate_as_its_simulation(name, figures):
+    # A few tokens hold much of the error, by the luck of their roundings. On 40 rows, two runs of
+    # GPT-2's simulation can differ from each other by more than the bound.
+    rows = 160 if name == GPT2 else 40
     # The first request only gives delayed scaling a history.
-    requests = windows(name, paragraphs(), 2 + ROWS, 96).split([2, ROWS])
+    requests = windows(name, paragraphs(), 2 + rows, 96).split([2, rows])
     model = load(name, torch.float64)
     model = model.bert if name == RERANKER else model
     exact = model(requests[1]).last_hidden_state
