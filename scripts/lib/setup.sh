@@ -61,14 +61,14 @@ unpack_prometheus() {
 # into the cache. A test is skipped if its tool could not be had.
 install_client_tools() {
   local python="$1" folder="$CACHE/client-tools"
-  if [[ "$(uname -m)" == x86_64 && ! -x "$folder/triton/bin/perf_analyzer" ]]; then
+  # The package comes first, since the cache may have outlived it.
+  if [[ "$(uname -m)" == x86_64 ]] && install_packages libb64-0d &&
+    [[ ! -x "$folder/triton/bin/perf_analyzer" ]]; then
     say "installing perf_analyzer into $folder"
     # Later builds need a newer glibc than Debian 12 has. It links to the CUDA runtime.
-    if ! install_packages libb64-0d ||
-      ! "$python" -m pip install --quiet --no-deps --upgrade --target "$folder/triton" \
-        tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79 >&2; then
+    "$python" -m pip install --quiet --no-deps --upgrade --target "$folder/triton" \
+      tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79 >&2 ||
       say "perf_analyzer could not be installed; its tests will be skipped"
-    fi
   fi
   if command -v micromamba >/dev/null && [[ ! -x "$folder/grpcurl/bin/grpcurl" ]]; then
     say "installing grpcurl into $folder"

@@ -76,7 +76,7 @@ void Batcher::Submit(std::unique_ptr<QueuedRequest> request, RunOn run_on) {
   if (runs_here) {
     RunNextBatch(lock, run_on);
   } else {
-    const bool wakes = regrouping_now_ ? EndsRegrouping() : running_ < concurrency_;
+    const bool wakes = regrouping_end_ != kNever ? EndsRegrouping() : running_ < concurrency_;
     lock.unlock();
     if (wakes) work_ready_.notify_one();
   }
@@ -105,9 +105,8 @@ void Batcher::Regroup() {
   const Duration patience = regrouping_.patience();
   if (patience == Duration::zero()) return;
   regrouping_end_ = clock_() + patience;
-  regrouping_now_ = true;
   work_ready_.wait_for(lock, patience, [this] { return EndsRegrouping(); });
-  regrouping_now_ = false;
+  regrouping_end_ = kNever;
   regrouping_.End(queue_.load());
 }
 

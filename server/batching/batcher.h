@@ -53,8 +53,7 @@ class Batcher {
   TimePoint next_expiry_ = kNever;  // no later than any in the queue
   TimePoint earliest_sweep_;
   Regrouping regrouping_;
-  bool regrouping_now_ = false;
-  TimePoint regrouping_end_;
+  TimePoint regrouping_end_ = kNever;  // kNever unless the worker is waiting to regroup
   bool stopping_ = false;
 
   std::condition_variable work_ready_;
